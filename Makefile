@@ -10,7 +10,7 @@ WITH_SERVERS = $(CARGO) run --locked --quiet --example with_servers --
 .PHONY: build demo test test-matrix bench soak fuzz dist fixtures lint cargo
 
 build: cargo
-	$(CARGO) build --locked --release
+	$(CARGO) build --locked --release --package binlog2es
 
 demo: build
 	$(CARGO) run --locked --release --example demo -- $(ARGS)
@@ -43,7 +43,7 @@ fixtures: cargo
 	$(CARGO) run --locked --example capture_binlogs
 
 lint: cargo
-	$(CARGO) fmt --check
+	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 
 cargo:

@@ -2,10 +2,6 @@
 
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../tests/captured/reading.rs"]
-mod reading;
-
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let mut events = reading::split(file);
     events.iter_mut().for_each(|event| reading::reseal(event));

@@ -3,13 +3,10 @@
 //! `fixtures/binlogs/SERVER/NAME.binlog` is the whole binlog file. Beside it, `NAME.json` has the documents that
 //! MySQL's SELECT gives at the end for the table `fixtures.NAME`, by id.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::fs;
 use std::path::Path;
 
-use support::{Exact, MySqlOptions, oracle};
+use test_support::{Exact, MySqlOptions, oracle};
 
 const EVERYWHERE: [&str; 4] = ["types", "images", "xa", "ddl"];
 /// The version, whether it has GTIDs, and the scenarios that only some servers understand.

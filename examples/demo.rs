@@ -2,15 +2,12 @@
 //!
 //!     make demo [ARGS=BILLS]
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use support::case::BILLING;
-use support::{Binlog2es, Case, Cluster, MySqlServer, OpenSearchOptions, free_port};
+use test_support::case::BILLING;
+use test_support::{Binlog2es, Case, Cluster, MySqlServer, OpenSearchOptions, free_port};
 
 fn main() {
     let bills: u32 = std::env::args().nth(1).map_or(100_000, |bills| bills.parse().expect("a number of bills"));

@@ -2,15 +2,12 @@
 //!
 //! Arguments name the tests to run in place of those, and `TEST_SETUP` keeps the setups whose name holds it.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use support::process::Process;
-use support::shared::{ES_URL, MYSQL_URL, REPLICA_URL};
-use support::{MySqlOptions, OpenSearch, OpenSearchOptions, setting};
+use test_support::process::Process;
+use test_support::shared::{ES_URL, MYSQL_URL, REPLICA_URL};
+use test_support::{MySqlOptions, OpenSearch, OpenSearchOptions, setting};
 
 struct Setup {
     mysql: &'static str,

@@ -4,14 +4,11 @@
 //!
 //! A server whose URL is already set is not started.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::process::{Command, ExitCode};
 
-use support::process::Process;
-use support::shared::{ES_URL, MYSQL_URL, REPLICA_URL};
-use support::{MySqlServer, OpenSearchOptions, setting};
+use test_support::process::Process;
+use test_support::shared::{ES_URL, MYSQL_URL, REPLICA_URL};
+use test_support::{MySqlServer, OpenSearchOptions, setting};
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::ledger::following;
 use crate::limit;
 use crate::report::{Latency, Line};
-use crate::support::Http;
-use crate::support::proxy::IndexProxy;
 use crate::throughput::timed;
 use crate::trial::Trial;
-use crate::usage::Usage;
+use test_support::Http;
+use test_support::ledger::following;
+use test_support::proxy::IndexProxy;
+use test_support::usage::Usage;
 
 /// The index's own time to take one document.
 fn round_trips(trial: &Trial, index: &Http, query: &str) -> Vec<Duration> {

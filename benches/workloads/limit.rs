@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::Http;
-use crate::support::cluster::Hit;
 use crate::trial::Trial;
+use test_support::Http;
+use test_support::cluster::Hit;
 
 const WRITERS: usize = 4;
 const REQUEST_DOCUMENTS: usize = 5000;

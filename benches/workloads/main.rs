@@ -2,20 +2,11 @@
 //!
 //!     cargo bench --bench workloads -- [NAME]... [--size BILLS] [--rounds N]
 
-#[path = "../../tests/support/mod.rs"]
-mod support;
-
-#[allow(dead_code)]
-#[path = "../../tests/blackbox/faults/ledger.rs"]
-mod ledger;
-
 mod latency;
 mod limit;
 mod report;
 mod throughput;
 mod trial;
-#[allow(dead_code)]
-mod usage;
 mod workloads;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,7 +16,7 @@ use clap::Parser;
 use wildmatch::WildMatch;
 
 use report::Report;
-use support::{Cluster, MySqlServer, OpenSearchOptions, setting};
+use test_support::{Cluster, MySqlServer, OpenSearchOptions, setting};
 use trial::Trial;
 use workloads::Measure;
 
@@ -68,7 +59,7 @@ fn main() -> ExitCode {
         "--innodb-redo-log-capacity=1G",
         "--net-write-timeout=3600",
     ]);
-    let given = setting(support::shared::ES_URL).map(|url| Cluster::at(&url));
+    let given = setting(test_support::shared::ES_URL).map(|url| Cluster::at(&url));
     let node = given.is_none().then(|| OpenSearchOptions::default().full_speed().start());
     let cluster = given.as_ref().or(node.as_deref()).unwrap();
     eprintln!("Warming up the index");

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::usage::Usage;
+use test_support::usage::Usage;
 
 pub enum Line {
     Rate(Rate),

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use crate::ledger::following;
 use crate::limit::{self, Requests};
 use crate::report::{Line, Rate};
-use crate::support::cluster::Hit;
-use crate::support::{Running, Signal, until};
 use crate::trial::Trial;
-use crate::usage::Usage;
+use test_support::cluster::Hit;
+use test_support::ledger::following;
+use test_support::usage::Usage;
+use test_support::{Running, Signal, until};
 
 fn documents(trial: &Trial) -> Vec<Hit> {
     trial.case.cluster.hits(&trial.pattern())

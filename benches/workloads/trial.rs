@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::proxy::{IndexFault, IndexProxy};
-use crate::support::{Binlog2es, Case, Cluster, Http, MySqlServer, free_port, meanwhile};
-use crate::usage::Usage;
 use crate::workloads::Workload;
+use test_support::proxy::{IndexFault, IndexProxy};
+use test_support::usage::Usage;
+use test_support::{Binlog2es, Case, Cluster, Http, MySqlServer, free_port, meanwhile};
 
 pub struct Trial<'a> {
     pub workload: &'a Workload,

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::ledger::numbers;
-use crate::support::case::BILLING;
+use test_support::case::BILLING;
+use test_support::ledger::numbers;
 
 /// What lies between the binary and its servers.
 #[derive(Clone, Copy, Default)]

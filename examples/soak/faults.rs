@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::ledger::{Ledger, following};
-use crate::support::proxy::{IndexFault, IndexProxy, TcpProxy};
-use crate::support::{Binlog2es, Case, MySqlServer, OpenSearch, OpenSearchOptions, PATIENCE, Running, Signal};
+use test_support::ledger::{Ledger, following};
+use test_support::proxy::{IndexFault, IndexProxy, TcpProxy};
+use test_support::{Binlog2es, Case, MySqlServer, OpenSearch, OpenSearchOptions, PATIENCE, Running, Signal};
 
 pub struct Fault {
     pub name: &'static str,

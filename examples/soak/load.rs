@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::ledger::Ledger;
-use crate::support::{Cluster, MySql, Session};
+use test_support::ledger::Ledger;
+use test_support::{Cluster, MySql, Session};
 
 pub const ROWS: u64 = 5000;
 /// Half of the writes go to the first rows, and the reader watches those.

@@ -4,16 +4,6 @@
 //!
 //!     cargo build && cargo run --example soak -- --duration 30m --seed 1
 
-#[path = "../../tests/support/mod.rs"]
-mod support;
-
-#[allow(dead_code)]
-#[path = "../../tests/blackbox/faults/ledger.rs"]
-mod ledger;
-#[allow(dead_code)]
-#[path = "../../benches/workloads/usage.rs"]
-mod usage;
-
 mod faults;
 mod load;
 
@@ -24,8 +14,8 @@ use clap::Parser;
 
 use faults::Rig;
 use load::{ROWS, Reader, Writer};
-use support::meanwhile;
-use usage::Usage;
+use test_support::meanwhile;
+use test_support::usage::Usage;
 
 #[derive(Parser)]
 struct Arguments {
@@ -77,7 +67,7 @@ fn main() {
 
 fn print_sample(rig: &Rig, started: Instant, faults: u32) {
     let Usage { resident_mib, open_files, .. } = Usage::of(rig.pid()).unwrap_or_default();
-    let files = ledger::files(&rig.binary.state());
+    let files = test_support::ledger::files(&rig.binary.state());
     let store_kib = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>() / 1024;
     let (seconds, uptime) = (started.elapsed().as_secs(), rig.born.elapsed().as_secs());
     println!("{seconds:9}{faults:9}{uptime:9}{resident_mib:12.1}{open_files:12}{store_kib:11}");

@@ -4,8 +4,9 @@ mod crash;
 pub mod dead_letters;
 mod history;
 mod index;
-pub mod ledger;
 mod link;
 mod login;
 mod meetings;
 pub mod store;
+
+pub use crate::support::ledger;

@@ -1,8 +1,5 @@
 //! The real binary against real servers. It is one test program because linking is slow. See docs/testing.md.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod charsets;
 mod copy;
 mod cut_over;
@@ -27,3 +24,5 @@ mod transactions;
 mod values;
 mod verify;
 mod wait;
+
+use test_support as support;

@@ -18,7 +18,7 @@ use super::{MySql, PATIENCE, retry, scratch, setting, until};
 /// `TEST_BINARY`, or the one that cargo built with the same profile as this program.
 pub fn executable() -> PathBuf {
     let beside = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("binlog2es");
-    let named = setting("TEST_BINARY").or(option_env!("CARGO_BIN_EXE_binlog2es").map(String::from));
+    let named = setting("TEST_BINARY").or_else(|| setting("CARGO_BIN_EXE_binlog2es"));
     std::path::absolute(named.map_or_else(beside, PathBuf::from)).unwrap()
 }
 

@@ -15,6 +15,12 @@ pub struct Case {
     pub cluster: Cluster,
 }
 
+impl Default for Case {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Case {
     /// On the shared servers.
     pub fn new() -> Self {

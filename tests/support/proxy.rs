@@ -1,12 +1,8 @@
 //! Loopback proxies that put faults between the binary and its servers. Each stops when it is dropped.
 
-#[path = "proxy_bulk.rs"]
 mod bulk;
-#[path = "proxy_http.rs"]
 mod http;
-#[path = "proxy_tcp.rs"]
 mod tcp;
-#[path = "proxy_tls.rs"]
 mod tls;
 
 use tokio::net::TcpListener;

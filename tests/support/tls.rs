@@ -16,7 +16,7 @@ pub struct Certificates {
     pub ca: PathBuf,
     pub certificate: PathBuf,
     pub key: PathBuf,
-    folder: TempDir,
+    _folder: TempDir,
 }
 
 impl Certificates {
@@ -43,7 +43,7 @@ impl Certificates {
             ca: write("ca.pem", ca.to_pem().unwrap()),
             certificate: write("certificate.pem", server.build().to_pem().unwrap()),
             key: write("key.pem", key.private_key_to_pem_pkcs8().unwrap()),
-            folder,
+            _folder: folder,
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use openssl::ssl::{SslAcceptor, SslFiletype, SslMethod};
 use tokio_util::sync::DropGuard;
 
-use crate::support::Certificates;
+use crate::Certificates;
 
 /// Ends TLS and passes the bytes on to a loopback port.
 pub struct HttpsFront {

@@ -1,16 +1,14 @@
 //! Real servers on loopback, a runner for the real binary, and MySQL's SELECT as the oracle.
 //!
-//! The tests, the benchmarks and the examples each include this folder by `#[path]`. Every call blocks, and panics
-//! with the cause when it fails. Start at [`Case`].
-
-// Each of the programs that include this folder uses only a part of it.
-#![allow(dead_code, unused_imports)]
+//! The tests, the benchmarks and the examples share this crate. Every call blocks, and panics with the cause when it
+//! fails. Start at [`Case`].
 
 pub mod binary;
 pub mod case;
 pub mod cluster;
 pub mod exact;
 pub mod install;
+pub mod ledger;
 pub mod mysql;
 pub mod mysql_server;
 pub mod opensearch;
@@ -19,6 +17,7 @@ pub mod process;
 pub mod proxy;
 pub mod shared;
 pub mod tls;
+pub mod usage;
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::support::proxy::IndexProxy;
-use crate::support::{Binlog2es, Case, MySql, Running};
+use crate::proxy::IndexProxy;
+use crate::{Binlog2es, Case, MySql, Running};
 
 /// A derived table with the column `n`. It crosses two short series because servers stop a recursion at 1,000.
 pub fn numbers(range: RangeInclusive<u64>) -> String {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::DropGuard;
 
 use super::bulk;
-use crate::support::{block_on, until};
+use crate::{block_on, until};
 
 /// What happens to a bulk request. Other requests, the lease's among them, pass unless a variant says otherwise.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
