@@ -111,12 +111,14 @@ enum Letters {
 
 pub fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| without_secrets(error).exit());
-    match execute(cli) {
+    let status = match execute(cli) {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::NotEqual(why)) => terminal::fail(1, &why),
         Ok(Outcome::NeedsConsent(why)) => terminal::fail(1, &format!("{why}. If that is right, repeat with --yes")),
         Err(error) => terminal::fail(2, &describe(&error)),
-    }
+    };
+    terminal::flush_logs();
+    status
 }
 
 fn execute(Cli { command, options }: Cli) -> Result<Outcome> {

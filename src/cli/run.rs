@@ -43,6 +43,8 @@ pub async fn run(settings: Arc<Settings>, from: Option<Start>, until_caught_up: 
         return signal.map(|()| Outcome::Done);
     }
     let Holder::Us(store) = find_holder(&settings).await? else { bail!(in_use(&settings)) };
+    // On a full disk the store opens read-only. Fail now, before taking the lease.
+    store.write([])?;
     let phase = watch::Sender::new(Phase::Starting);
     Front::open(&settings, &store, phase.subscribe()).await?;
     let stopped =

@@ -1,4 +1,6 @@
-//! Logs, the progress bar and the one question.
+//! Logs, the progress bar and the confirmation prompt.
+
+mod log_writer;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -11,27 +13,16 @@ use tracing_subscriber::EnvFilter;
 
 use crate::config::LogFormat;
 use crate::jobs::{Message, Outcome, Progress, Report};
+use log_writer::LogWriter;
+pub use log_writer::flush_logs;
 
 /// Draws only on a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
-/// Standard error, around the bar.
-struct AroundBar;
-
-impl Write for AroundBar {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        BARS.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 pub fn start_logging(format: LogFormat) {
     let filter = EnvFilter::try_from_env("BINLOG2ES_LOG").unwrap_or_else(|_| "binlog2es=info".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| AroundBar);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| LogWriter);
     match FORMAT.get_or_init(|| format) {
         LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
@@ -41,12 +32,12 @@ pub fn start_logging(format: LogFormat) {
 pub fn fail(status: u8, why: &str) -> ExitCode {
     match FORMAT.get() {
         Some(LogFormat::Json) => tracing::error!("{why}"),
-        _ => drop(writeln!(io::stderr(), "binlog2es: {why}")),
+        _ => drop(LogWriter.write_all(format!("binlog2es: {why}\n").as_bytes())),
     }
     status.into()
 }
 
-/// False without asking unless a person is there.
+/// Asks the user to confirm. Returns false without asking if standard input is not a terminal.
 pub fn agrees(what: &str) -> bool {
     let mut answer = String::new();
     io::stdin().is_terminal()

@@ -12,10 +12,9 @@ use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::metrics;
 use super::observer::Observer;
+use super::{connections, metrics};
 
-const MOST_WAITERS: usize = 256;
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 /// Lets the waiter give its own answer at the deadline, before it is cut off.
@@ -48,10 +47,11 @@ pub type Waiter = Arc<dyn Fn(Vec<String>, Duration) -> BoxFuture<'static, Waited
 struct Shared {
     observer: Arc<Observer>,
     waiter: Waiter,
-    places: Arc<Semaphore>,
+    wait_permits: Arc<Semaphore>,
 }
 
-pub async fn serve(listener: TcpListener, observer: Arc<Observer>, waiter: Waiter) -> std::io::Result<()> {
+/// Never returns.
+pub async fn serve(listener: TcpListener, observer: Arc<Observer>, waiter: Waiter) {
     let mut router = Router::new()
         .route("/status.json", get(async |State(shared): State<Shared>| Json(shared.observer.status())))
         .route("/history.json", get(async |State(shared): State<Shared>| Json(shared.observer.chart())))
@@ -61,11 +61,16 @@ pub async fn serve(listener: TcpListener, observer: Arc<Observer>, waiter: Waite
     for (path, content_type, content) in PAGE {
         router = router.route(path, get(move || async move { ([(header::CONTENT_TYPE, content_type)], content) }));
     }
-    let shared = Shared { observer, waiter, places: Arc::new(Semaphore::new(MOST_WAITERS)) };
-    axum::serve(listener, router.layer(middleware::map_response(protect)).with_state(shared)).await
+    let shared = Shared { observer, waiter, wait_permits: Arc::new(Semaphore::new(max_waits())) };
+    connections::serve(listener, router.layer(middleware::map_response(add_security_headers)).with_state(shared)).await
 }
 
-async fn protect(mut response: Response) -> Response {
+/// `/wait` is the only slow request. It may use half of the connections, so `/health` can always get one.
+fn max_waits() -> usize {
+    connections::limit() / 2
+}
+
+async fn add_security_headers(mut response: Response) -> Response {
     for (name, value) in [
         (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -94,8 +99,8 @@ async fn wait(State(shared): State<Shared>, Query(query): Query<Vec<(String, Str
         Ok(request) => request,
         Err(remedy) => return (StatusCode::BAD_REQUEST, format!("{remedy}\n")),
     };
-    let Ok(_place) = shared.places.try_acquire() else {
-        return (StatusCode::TOO_MANY_REQUESTS, format!("{MOST_WAITERS} requests are waiting already; try again\n"));
+    let Ok(_permit) = shared.wait_permits.try_acquire() else {
+        return (StatusCode::TOO_MANY_REQUESTS, format!("{} requests are waiting already; try again\n", max_waits()));
     };
     match tokio::time::timeout(timeout + GRACE, (shared.waiter)(tables, timeout)).await.unwrap_or(Waited::TimedOut) {
         Waited::Searchable => (StatusCode::OK, "searchable\n".into()),
@@ -175,7 +180,7 @@ mod tests {
     async fn waiters_are_bounded_in_number_and_time() {
         assert_eq!(wait_request(vec![("timeout".into(), "9years".into())]), Ok((vec![], LONGEST_WAIT)));
         let (client, address) = start(0.0).await;
-        let requests = (0..=MOST_WAITERS).map(|_| client.get(format!("{address}/wait?table=stuck")).send().boxed());
+        let requests = (0..=max_waits()).map(|_| client.get(format!("{address}/wait?table=stuck")).send().boxed());
         let (first, _, _others) = select_all(requests).await;
         assert_eq!(first.unwrap().status(), 429);
         assert_eq!(client.get(format!("{address}/health")).send().await.unwrap().status(), 200);

@@ -4,6 +4,7 @@
 //! samples, so watching costs the pipeline nothing for each row.
 
 mod bottleneck;
+mod connections;
 mod http;
 mod metrics;
 mod observer;

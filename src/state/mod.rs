@@ -1,58 +1,69 @@
-//! What outlives the process: named JSON records in sled, under a format version.
+//! The state that survives a restart: named JSON records in sled, with a format version.
 
+mod database;
+mod directory;
 mod published;
 mod records;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
-use std::panic::catch_unwind;
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::fault::Fault;
+use database::{Database, OpenError};
+use directory::{CHECKPOINT_MARKER, DAMAGED_DATABASE, DATABASE};
 pub use records::*;
 
 const FORMAT: u64 = 1;
-/// Exists once a checkpoint has been stored, outside sled, so that a store which comes back empty is noticed.
-const MARKER: &str = "has-checkpoint";
 
 pub type Records = BTreeMap<String, Value>;
 
+/// Its locks are taken in the order of its fields.
 pub struct Store {
-    db: sled::Db,
-    /// All of the store. It is small: a record for each table, index and dead letter.
+    database: Mutex<Database>,
+    /// A copy of every record. It is small: one record for each table, index and dead letter.
     records: Mutex<Records>,
+    /// Changes that are in `records` but not yet in the database.
+    unsaved: Mutex<sled::Batch>,
     directory: PathBuf,
     _lock: File,
 }
 
 impl Store {
-    /// None if another process has the directory.
+    /// Whether the directory holds a store, intact or not. It creates nothing.
+    pub fn exists(directory: &Path) -> bool {
+        // If the directory cannot be read, `open` gives the better error.
+        [DATABASE, CHECKPOINT_MARKER].iter().any(|name| match fs::metadata(directory.join(name)) {
+            Ok(_) => true,
+            Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory),
+        })
+    }
+
+    /// Opens the store, or creates it. None if another process has locked the directory.
+    ///
+    /// On a full disk it may return a store that can be read but refuses every write.
     pub fn open(directory: &Path) -> Result<Option<Self>> {
-        let unusable = |error: std::io::Error| unusable(directory, error);
-        fs::create_dir_all(directory).map_err(unusable)?;
-        let lock = File::create(directory.join("lock")).map_err(unusable)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(None),
-            locked => locked.map_err(|error| unusable(error.into()))?,
-        }
-        let path = directory.join("sled");
-        let (db, records) = match load(&path) {
-            Ok(loaded) => loaded,
-            Err(Unreadable::Disk(error)) => return Err(unusable(error).into()),
-            Err(Unreadable::Damaged(damage)) => {
-                let aside = directory.join("sled.damaged");
-                tracing::warn!("the store is damaged ({damage}); it is kept as {}", aside.display());
-                let _ = fs::remove_dir_all(&aside);
-                fs::rename(&path, &aside).map_err(unusable)?;
-                load(&path).ok().context("cannot make a new store")?
-            }
+        let Some(lock) = directory::lock(directory).map_err(|error| disk_fault(directory, error))? else {
+            return Ok(None);
         };
-        let store = Self { db, records: Mutex::new(records), directory: directory.into(), _lock: lock };
+        let opened = open_or_replace_database(directory);
+        if let Err(error) = directory::make_private(directory) {
+            tracing::warn!("cannot make the store in {} private: {error}", directory.display());
+        }
+        let (database, records) = opened?;
+        let store = Self {
+            database: Mutex::new(database),
+            records: Mutex::new(records),
+            unsaved: Mutex::default(),
+            directory: directory.into(),
+            _lock: lock,
+        };
         match store.get::<u64>("format")? {
             Some(format) => ensure!(
                 format == FORMAT,
@@ -70,9 +81,9 @@ impl Store {
         &self.directory
     }
 
-    /// Whether there was a checkpoint here, and is none now.
+    /// Whether this directory once held a checkpoint, and holds none now.
     pub fn lost_checkpoint(&self) -> bool {
-        !self.has(CHECKPOINT) && self.directory.join(MARKER).exists()
+        !self.has(CHECKPOINT) && self.directory.join(CHECKPOINT_MARKER).exists()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -83,47 +94,51 @@ impl Store {
         self.records.lock().get(name).map(|value| self.parse(name, value)).transpose()
     }
 
-    /// The records of one kind, each with the rest of its name.
-    pub fn all<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<(String, T)>> {
+    /// The records whose name starts with `prefix`, each with the rest of its name.
+    pub fn all<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<(String, T)>> {
         let records = self.records.lock();
-        of_kind(&records, kind).map(|(name, value)| Ok((name.to_owned(), self.parse(name, value)?))).collect()
+        with_prefix(&records, prefix).map(|(name, value)| Ok((name.to_owned(), self.parse(name, value)?))).collect()
     }
 
-    /// How many records there are of one kind, and the first few of them.
-    pub fn some<T: DeserializeOwned>(&self, kind: &str, most: usize) -> (usize, Vec<T>) {
+    /// The number of records whose name starts with `prefix`, and the first `limit` of them.
+    pub fn some<T: DeserializeOwned>(&self, prefix: &str, limit: usize) -> (usize, Vec<T>) {
         let records = self.records.lock();
-        let first = of_kind(&records, kind).take(most).filter_map(|(_, value)| T::deserialize(value).ok());
-        (of_kind(&records, kind).count(), first.collect())
+        let first = with_prefix(&records, prefix).take(limit).filter_map(|(_, value)| T::deserialize(value).ok());
+        (with_prefix(&records, prefix).count(), first.collect())
     }
 
-    /// Stores or deletes the records in one step, and returns once they and all earlier ones are on disk.
+    /// Stores or deletes the records atomically. Returns once they and all earlier changes are on disk.
+    ///
+    /// After one failure, every later call fails too.
     pub fn write(&self, changes: impl IntoIterator<Item = Update>) -> Result<()> {
+        let mut database = self.database.lock();
         self.write_lazily(changes)?;
-        self.db.flush().map_err(|error| unusable(&self.directory, error))?;
-        let marker = self.directory.join(MARKER);
-        if self.has(CHECKPOINT) && !marker.exists() {
-            File::create(marker).map_err(|error| unusable(&self.directory, error))?;
+        let has_checkpoint = self.has(CHECKPOINT);
+        let batch = std::mem::take(&mut *self.unsaved.lock());
+        database.write(batch).map_err(|cause| disk_fault(&self.directory, cause))?;
+        let marker = self.directory.join(CHECKPOINT_MARKER);
+        if has_checkpoint && !marker.exists() {
+            directory::create_private_file(&marker).map_err(|error| disk_fault(&self.directory, error))?;
         }
         Ok(())
     }
 
-    /// As [`Self::write`], but on disk only with the next of those.
+    /// Changes the records in memory, without waiting for the disk. The next [`Self::write`] saves them.
     pub fn write_lazily(&self, changes: impl IntoIterator<Item = Update>) -> Result<()> {
-        let mut records = self.records.lock();
-        let mut batch = sled::Batch::default();
+        let (mut records, mut unsaved) = (self.records.lock(), self.unsaved.lock());
         for (name, value) in changes {
             match value {
                 Some(value) => {
-                    batch.insert(name.as_bytes(), value.to_string().into_bytes());
+                    unsaved.insert(name.as_bytes(), serde_json::to_vec(&value)?);
                     records.insert(name, value);
                 }
                 None => {
-                    batch.remove(name.as_bytes());
+                    unsaved.remove(name.as_bytes());
                     records.remove(&name);
                 }
             }
         }
-        Ok(self.db.apply_batch(batch).map_err(|error| unusable(&self.directory, error))?)
+        Ok(())
     }
 
     fn parse<T: DeserializeOwned>(&self, name: &str, value: &Value) -> Result<T> {
@@ -134,41 +149,29 @@ impl Store {
     }
 }
 
-fn of_kind<'a>(records: &'a Records, kind: &'a str) -> impl Iterator<Item = (&'a str, &'a Value)> {
-    records.range(kind.to_owned()..).map_while(move |(name, value)| Some((name.strip_prefix(kind)?, value)))
+fn with_prefix<'a>(records: &'a Records, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a Value)> {
+    records.range(prefix.to_owned()..).map_while(move |(name, value)| Some((name.strip_prefix(prefix)?, value)))
 }
 
-enum Unreadable {
-    Disk(std::io::Error),
-    Damaged(String),
-}
-
-fn load(path: &Path) -> Result<(sled::Db, Records), Unreadable> {
-    use std::io::ErrorKind::{InvalidData, UnexpectedEof};
-    let read = || -> sled::Result<_> {
-        let config = sled::Config::new().path(path).cache_capacity(1 << 20).flush_every_ms(None);
-        let db = config.open()?;
-        let mut records = Records::new();
-        for record in db.iter() {
-            let (name, value) = record?;
-            let value = serde_json::from_slice(&value).map_err(std::io::Error::from)?;
-            records.insert(String::from_utf8_lossy(&name).into(), value);
-        }
-        Ok((db, records))
-    };
-    match catch_unwind(read) {
-        Ok(Ok(loaded)) => Ok(loaded),
-        Ok(Err(sled::Error::Io(error))) if !matches!(error.kind(), InvalidData | UnexpectedEof) => {
-            Err(Unreadable::Disk(error))
-        }
-        Ok(Err(error)) => Err(Unreadable::Damaged(error.to_string())),
-        Err(_) => Err(Unreadable::Damaged("sled gave up on its files".into())),
+/// A damaged database is moved aside, and an empty one takes its place.
+fn open_or_replace_database(directory: &Path) -> Result<(Database, Records), Fault> {
+    let (path, damaged_path) = (directory.join(DATABASE), directory.join(DAMAGED_DATABASE));
+    let mut opened = Database::open(&path);
+    if let Err(OpenError::Damaged(damage)) = &opened {
+        tracing::warn!("the store is damaged ({damage}); it is kept as {}", damaged_path.display());
+        let _ = fs::remove_dir_all(&damaged_path);
+        fs::rename(&path, &damaged_path).map_err(|error| disk_fault(directory, error))?;
+        opened = Database::open(&path);
     }
+    opened.map_err(|error| match error {
+        OpenError::Disk(error) => disk_fault(directory, error),
+        OpenError::Damaged(damage) => disk_fault(directory, damage),
+    })
 }
 
-fn unusable(directory: &Path, error: impl std::fmt::Display) -> Fault {
+fn disk_fault(directory: &Path, cause: impl std::fmt::Display) -> Fault {
     Fault::new(
-        format!("cannot use the state directory {}: {error}", directory.display()),
+        format!("cannot use the state directory {}: {cause}", directory.display()),
         "make it writable, free some disk space, or give another --state",
     )
 }
@@ -184,5 +187,16 @@ mod tests {
         let refusal = Store::open(directory.path()).err().unwrap().to_string();
         assert!(refusal.contains("has format 2"), "{refusal}");
         assert!(!directory.path().join("sled.damaged").exists());
+    }
+
+    #[test]
+    fn asking_whether_a_store_exists_creates_nothing() {
+        let parent = tempfile::tempdir().unwrap();
+        let directory = parent.path().join("state");
+        assert!(!Store::exists(&directory) && !Store::exists(parent.path()));
+        assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
+        Store::open(&directory).unwrap();
+        assert!(Store::exists(&directory));
+        assert!(!Store::exists(&directory.join("lock")), "a file is not a store");
     }
 }

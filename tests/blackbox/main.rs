@@ -5,6 +5,7 @@ mod copy;
 mod cut_over;
 mod faults;
 mod following;
+mod host;
 mod keys;
 mod kills;
 mod mariadb;

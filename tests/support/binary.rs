@@ -118,6 +118,11 @@ impl Binlog2es {
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Running {
+        self.spawn_with(arguments, |_| {})
+    }
+
+    /// `adjust` may change the command before it starts, such as where its output goes.
+    pub fn spawn_with(&self, arguments: &[&str], adjust: impl FnOnce(&mut Command)) -> Running {
         self.mysql.source();
         let number = {
             let mut commands = self.home.commands.lock().unwrap();
@@ -133,6 +138,7 @@ impl Binlog2es {
         command.args(arguments).env_clear().envs(setting("BINLOG2ES_LOG").map(|filter| ("BINLOG2ES_LOG", filter)));
         let output = |stream| File::create(self.home.file(number, stream)).unwrap();
         command.envs(&self.environment).stdin(Stdio::null()).stdout(output("stdout")).stderr(output("stderr"));
+        adjust(&mut command);
         Running { process: Process::spawn(command), number, patience: self.patience, home: self.home.clone() }
     }
 
@@ -169,8 +175,9 @@ impl Binlog2es {
         self.listening(self.spawn(&["run", "--from", position]))
     }
 
+    /// Returns once a spawned `run` takes commands.
     #[track_caller]
-    fn listening(&self, mut running: Running) -> Running {
+    pub fn listening(&self, mut running: Running) -> Running {
         // `status` would take the state's lock itself if it came first.
         until("run to listen in its state folder", || {
             running.assert_alive();
