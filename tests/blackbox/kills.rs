@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::scenario::{Chore, never_goes_back, series, writer};
 use crate::support::case::BILLING;
-use crate::support::{Binlog2es, Case, Certificates, MySqlOptions, meanwhile, until};
+use crate::support::{Binlog2es, Case, Certificates, Link, MySqlOptions, meanwhile, until};
 
 const KILLS: u32 = 25;
 const BILLS: u32 = 2000;
@@ -90,7 +90,8 @@ fn assert_survives_kills(case: &Case, binlog2es: &Binlog2es) {
 #[test]
 fn under_load() {
     let case = Case::new();
-    let binlog2es = load(&case);
+    // `over_tls` is the same test on the other link.
+    let binlog2es = load(&case).link(Link::Plain);
     binlog2es.catch_up();
     assert_survives_kills(&case, &binlog2es);
 }

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::case::PASSWORD;
 use super::process::{Process, read, tail};
-use super::{MySql, PATIENCE, retry, scratch, setting, until};
+use super::{Link, MySql, PATIENCE, retry, scratch, setting, until};
 
 /// `TEST_BINARY`, or the one that cargo built with the same profile as this program.
 pub fn executable() -> PathBuf {
@@ -49,6 +49,8 @@ impl Drop for Home {
 /// One installation: its flags, configuration and state folder. A clone shares the state folder.
 #[derive(Clone)]
 pub struct Binlog2es {
+    executable: PathBuf,
+    link: Link,
     flags: Vec<(String, String)>,
     config: String,
     environment: BTreeMap<String, String>,
@@ -60,6 +62,8 @@ pub struct Binlog2es {
 impl Binlog2es {
     pub fn new(mysql: &MySql, mysql_url: &str, es_url: &str) -> Self {
         let binary = Self {
+            executable: executable(),
+            link: Link::for_this_test(),
             flags: Vec::new(),
             config: String::new(),
             environment: BTreeMap::new(),
@@ -103,6 +107,15 @@ impl Binlog2es {
         self
     }
 
+    pub fn link(self, link: Link) -> Self {
+        Self { link, ..self }
+    }
+
+    /// Another build of binlog2es, for this installation only.
+    pub fn executable(self, executable: PathBuf) -> Self {
+        Self { executable, ..self }
+    }
+
     /// How long a command may take before the test fails.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
@@ -126,11 +139,14 @@ impl Binlog2es {
         self.mysql.source();
         let number = {
             let mut commands = self.home.commands.lock().unwrap();
-            commands.push(arguments.join(" "));
+            commands.push(format!("{} ({:?} link)", arguments.join(" "), self.link));
             commands.len() - 1
         };
-        let mut command = Command::new(executable());
-        command.args(self.flags.iter().flat_map(|(flag, value)| [flag, value])).current_dir(self.folder());
+        let mut command = Command::new(&self.executable);
+        command.current_dir(self.folder());
+        for (flag, value) in &self.flags {
+            command.arg(flag).arg(if flag == "--mysql" { self.link.apply(value) } else { value.clone() });
+        }
         if !self.config.is_empty() {
             fs::write(self.home.file(number, "toml"), &self.config).unwrap();
             command.arg("--config").arg(self.home.file(number, "toml"));
@@ -240,6 +256,12 @@ impl Running {
         until(&format!("{text:?} in the log"), || self.stderr().to_lowercase().contains(&text.to_lowercase()));
     }
 
+    /// Waits for a warning that holds all of `parts`.
+    #[track_caller]
+    pub fn await_warning(&self, parts: &[&str]) {
+        until(&format!("a warning with {parts:?}"), || has_warning(&self.stderr(), parts));
+    }
+
     /// Waits for it to exit. No command may ever panic or print the password.
     #[track_caller]
     pub fn finish(mut self) -> Output {
@@ -289,6 +311,13 @@ impl Output {
         self
     }
 
+    /// One line of standard error is a warning that holds all of `parts`.
+    #[track_caller]
+    pub fn warns(self, parts: &[&str]) -> Self {
+        assert!(has_warning(&self.stderr, parts), "binlog2es gave no warning with {parts:?}");
+        self
+    }
+
     /// Exit status 2, with this in the cause, and a remedy.
     #[track_caller]
     pub fn refuses(self, cause: &str) -> Self {
@@ -300,4 +329,8 @@ impl Output {
     pub fn json_lines(&self) -> Vec<Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).expect("a line is not JSON")).collect()
     }
+}
+
+fn has_warning(log: &str, parts: &[&str]) -> bool {
+    log.lines().any(|line| line.contains("WARN") && parts.iter().all(|part| line.contains(part)))
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
 use super::process::{self, Process};
-use super::{MySql, free_port, install, scratch, setting};
+use super::{Certificates, MySql, free_port, install, scratch, setting};
 
 #[derive(Clone)]
 pub struct MySqlOptions {
@@ -50,7 +50,8 @@ impl MySqlOptions {
     pub fn start(self) -> MySqlServer {
         let folder = scratch();
         process::copy_folder(&self.template(), &folder.path().join("data"));
-        let mut server = MySqlServer { client: self.client(), options: self, process: None, folder };
+        let certificates = self.is_mariadb().then(|| Certificates::issue("127.0.0.1"));
+        let mut server = MySqlServer { client: self.client(), options: self, certificates, process: None, folder };
         server.start();
         server
     }
@@ -63,7 +64,7 @@ impl MySqlOptions {
         MySql::at(&format!("mysql://root@127.0.0.1:{}", self.port))
     }
 
-    /// Only InnoDB's file sizes and syncing differ from stock, and binlog2es can see neither.
+    /// Only InnoDB's file sizes and syncing differ from stock here, and binlog2es can see neither.
     fn command(&self, mariadb_program: &str, data: &Path) -> Command {
         let (program, redo) = if self.is_mariadb() {
             let missing =
@@ -100,6 +101,8 @@ pub struct MySqlServer {
     /// A change takes effect at the next start.
     pub options: MySqlOptions,
     client: MySql,
+    /// For MariaDB. MySQL makes its own.
+    certificates: Option<Certificates>,
     process: Option<Process>,
     folder: TempDir,
 }
@@ -136,7 +139,7 @@ impl MySqlServer {
             let switch = if options.gtids { "ON" } else { "OFF" };
             command.args(["gtid-mode", "enforce-gtid-consistency"].map(|name| format!("--{name}={switch}")));
         }
-        command.args(&options.extra);
+        command.args(self.certificates.iter().flat_map(Certificates::mysqld_options)).args(&options.extra);
         self.client = options.client();
         let log = folder.join("log");
         let process = self.process.insert(Process::spawn_logged(command, &log));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::ledger::{Ledger, following};
 use crate::support::proxy::{IndexFault, TcpProxy};
-use crate::support::{Binlog2es, Http, MySqlOptions, MySqlServer, free_port, meanwhile, until};
+use crate::support::{Binlog2es, Http, Link, MySqlOptions, MySqlServer, free_port, meanwhile, until};
 
 pub fn behind_proxy(ledger: &Ledger) -> (TcpProxy, Binlog2es) {
     let proxy = TcpProxy::start(&ledger.mysql.source().url);
@@ -55,6 +55,8 @@ fn a_link_cut_inside_transactions_loses_nothing() {
 fn a_damaged_event_never_reaches_the_index() {
     let ledger = Ledger::new(5);
     let (proxy, binary) = behind_proxy(&ledger);
+    // The proxy cannot find the text in an encrypted stream.
+    let binary = binary.link(Link::Plain);
     let mut running = following(&binary);
     proxy.damage("pay to the bearer");
     ledger.sql("UPDATE ledger SET note = 'pay to the bearer' WHERE id = 1");

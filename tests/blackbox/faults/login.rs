@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::ledger::Ledger;
 use crate::support::case::PASSWORD;
 use crate::support::proxy::HttpsFront;
-use crate::support::{Certificates, MySqlOptions};
+use crate::support::{Certificates, Link, MySqlOptions};
 
 const RUN: &[&str] = &["run", "--until-caught-up"];
 
@@ -14,7 +14,8 @@ fn mysql_logins_work_with_a_cold_cache_and_over_required_tls() {
     let (certificates, other) = (Certificates::issue("127.0.0.1"), Certificates::issue("127.0.0.1"));
     let server = MySqlOptions::default().with(certificates.mysqld_options()).start();
     let ledger = Ledger::on(&server, 20);
-    let binary = ledger.binary();
+    // Each URL below chooses its own link.
+    let binary = ledger.binary().link(Link::Plain);
     let with = |query: &str| binary.clone().set("--mysql", format!("{}{query}", ledger.url()));
     let trusting = |authority: &Certificates| format!("?ssl-mode=VERIFY_CA&ssl-ca={}", authority.ca.display());
     let assert_follows = |query: &str| {

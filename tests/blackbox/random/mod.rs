@@ -1,7 +1,7 @@
 //! Random tables under random writes and schema changes, with restarts between, end equal.
 //!
 //! A seed fixes one table's whole story, whichever seeds share its process. `TEST_SEEDS` gives their number and
-//! `TEST_FIRST_SEED` the first.
+//! `TEST_FIRST_SEED` the first. Odd seeds use the TLS link.
 
 mod column;
 mod story;
@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use story::Story;
 
-use crate::support::{Case, setting};
+use crate::support::{Case, Link, setting};
 
 const TABLES_PER_PROCESS: usize = 20;
 
@@ -18,8 +18,10 @@ const TABLES_PER_PROCESS: usize = 20;
 fn tables_end_equal() {
     let number = |name, default| setting(name).map_or(default, |number| number.parse::<u64>().expect(name));
     let first = number("TEST_FIRST_SEED", 0);
-    let seeds: Vec<_> = (first..first + number("TEST_SEEDS", 40)).collect();
-    let (batches, failures) = (Mutex::new(seeds.chunks(TABLES_PER_PROCESS)), Mutex::new(Vec::new()));
+    let seeds = first..first + number("TEST_SEEDS", 40);
+    let (plain, tls): (Vec<_>, Vec<_>) = seeds.partition(|&seed| Link::for_seed(seed) == Link::Plain);
+    let batches = plain.chunks(TABLES_PER_PROCESS).chain(tls.chunks(TABLES_PER_PROCESS));
+    let (batches, failures) = (Mutex::new(batches), Mutex::new(Vec::new()));
     let next = || batches.lock().unwrap().next();
     std::thread::scope(|scope| {
         // Two at a time, since a batch spends much of its time waiting for one server or the other.
@@ -35,7 +37,7 @@ fn tables_end_equal() {
     assert_eq!(failures.into_inner().unwrap(), [""; 0], "run one alone with TEST_FIRST_SEED=seed TEST_SEEDS=1");
 }
 
-/// Returns the seeds that failed.
+/// The seeds must share a link. Returns those that failed.
 fn run(seeds: &[u64]) -> Vec<String> {
     let case = Case::new();
     let mariadb = case.mysql.is_mariadb();
@@ -59,6 +61,7 @@ fn run(seeds: &[u64]) -> Vec<String> {
 
     advance(&mut stories);
     let binlog2es = case.follow(&stories.iter().map(|story| story.table.as_str()).collect::<Vec<_>>());
+    let binlog2es = binlog2es.link(Link::for_seed(seeds[0]));
     let running = binlog2es.start();
     binlog2es.wait();
     advance(&mut stories);
