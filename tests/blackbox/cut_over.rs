@@ -99,7 +99,7 @@ fn a_mapping_that_can_take_no_value_of_a_column_is_named() {
     case.sql("CREATE TABLE t (id INT PRIMARY KEY, took TIME); INSERT INTO t VALUES (1, '01:02:03')");
     let index = create_index(&case, json!({"took": {"type": "date"}}));
     let binlog2es = case.follow(&["t"]);
-    assert_ne!(binlog2es.run(&["run", "--until-caught-up"]).says("took").says("reindex").code, Some(0));
+    binlog2es.run(&["run", "--until-caught-up"]).refuses("`took`").says("reindex");
     assert_eq!(case.cluster.count(&index), 0);
     binlog2es.ok(&["reindex", "--fresh-mapping"]);
     case.assert_followed(&["t"]);

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::faults::store::holds;
 use crate::scenario::{checkpoint_reached, numbered_rows};
 use crate::support::case::{BILLING, PASSWORD};
 use crate::support::{Case, MySqlOptions, Signal, until};
@@ -126,7 +127,6 @@ fn the_state_holds_no_password() {
     numbered_rows(&case, 3);
     let binlog2es = case.follow(&["t"]);
     binlog2es.catch_up();
-    let mut search = std::process::Command::new("grep");
-    search.args(["-r", "-l", "-D", "skip", PASSWORD]).arg(binlog2es.state());
-    assert_eq!(search.status().unwrap().code(), Some(1), "grep found the password, or no state");
+    assert!(holds(&binlog2es.state(), &case.name), "the search cannot see into the store");
+    assert!(!holds(&binlog2es.state(), PASSWORD));
 }

@@ -1,6 +1,7 @@
 //! What only MariaDB has.
 
-use crate::scenario::{assert_decoded, assert_follows};
+use crate::scenario::Step::{Copies, Decodes, Rereads};
+use crate::scenario::{assert_arrives, assert_decoded, assert_follows};
 use crate::support::{Case, HostedCase, MySql, MySqlOptions};
 
 fn mariadb() -> HostedCase {
@@ -33,10 +34,15 @@ fn the_hidden_column_of_a_unique_text_is_no_field() {
 
 #[test]
 fn compressed_columns() {
-    assert_decoded(
-        &mariadb(),
+    let case = mariadb();
+    assert_arrives(
+        &case,
+        case.binlog2es(),
         "CREATE TABLE t (id INT PRIMARY KEY, note TEXT COMPRESSED, code VARCHAR(500) COMPRESSED, scan BLOB COMPRESSED)",
-        "INSERT INTO t VALUES (1, REPEAT('ก', 900), REPEAT('x', 500), REPEAT(0xFF, 900)), (2, 'short', '', '')",
+        Rereads(
+            2,
+            "INSERT INTO t VALUES (1, REPEAT('ก', 900), REPEAT('x', 500), REPEAT(0xFF, 900)), (2, 'short', '', '')",
+        ),
     );
 }
 
@@ -47,9 +53,9 @@ fn history_rows_never_show() {
         "CREATE TABLE t (id INT PRIMARY KEY, n INT) WITH SYSTEM VERSIONING;
          INSERT INTO t VALUES (1, 1), (2, 2), (3, 3); UPDATE t SET n = 0 WHERE id = 3",
         &[
-            "UPDATE t SET n = n + 10",
-            "DELETE FROM t WHERE id = 2; UPDATE t SET id = 4 WHERE id = 1",
-            "INSERT INTO t VALUES (2, 22); DELETE HISTORY FROM t",
+            Rereads(3, "UPDATE t SET n = n + 10"),
+            Rereads(3, "DELETE FROM t WHERE id = 2; UPDATE t SET id = 4 WHERE id = 1"),
+            Rereads(4, "INSERT INTO t VALUES (2, 22); DELETE HISTORY FROM t"),
         ],
     );
 }
@@ -62,9 +68,9 @@ fn compressed_events() {
         ),
         "CREATE TABLE t (id INT PRIMARY KEY, note TEXT)",
         &[
-            "INSERT INTO t VALUES (1, REPEAT('a', 900)), (2, REPEAT('b', 900)), (3, REPEAT('c', 900))",
-            "UPDATE t SET note = REPEAT('d', 900) WHERE id = 1; DELETE FROM t WHERE id = 2",
-            "ALTER TABLE t ADD n INT DEFAULT 5 FIRST",
+            Decodes("INSERT INTO t VALUES (1, REPEAT('a', 900)), (2, REPEAT('b', 900)), (3, REPEAT('c', 900))"),
+            Decodes("UPDATE t SET note = REPEAT('d', 900) WHERE id = 1; DELETE FROM t WHERE id = 2"),
+            Copies(2, "ALTER TABLE t ADD n INT DEFAULT 5 FIRST"),
         ],
     );
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::scenario::numbered_rows;
 use crate::support::case::PASSWORD;
-use crate::support::{Binlog2es, Case, MySqlOptions, until};
+use crate::support::{Binlog2es, Case, MySqlOptions};
 
 /// Far less than any retry loop would need to give up.
 const PROMPTLY: Duration = Duration::from_secs(30);
@@ -111,10 +111,8 @@ fn a_run_with_a_checkpoint_waits_for_mysql() {
     case.sql("UPDATE t SET n = 1");
     case.server().kill();
     let mut running = binlog2es.spawn(&["run", "--until-caught-up"]);
-    until("a warning about the outage", || {
-        running.assert_alive();
-        running.stderr().contains("WARN")
-    });
+    running.await_warning(&["cannot connect to MySQL", &case.mysql.port().to_string()]);
+    running.assert_alive();
     case.server().start();
     running.finish().exits(0);
     case.assert_followed(&["t"]);

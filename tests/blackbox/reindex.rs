@@ -132,7 +132,7 @@ fn it_asks_before_it_leaves_most_documents_behind() {
     let (binlog2es, index) = (case.follow(&["t"]), case.index("t"));
     binlog2es.catch_up();
     case.sql("SET sql_log_bin = 0; DELETE FROM t WHERE id > 1");
-    assert_ne!(binlog2es.run(&["reindex"]).says("--yes").code, Some(0));
+    binlog2es.run(&["reindex"]).exits(1).says("--yes");
     assert_eq!(case.cluster.count(&index), 300);
     binlog2es.ok(&["reindex", "--yes"]);
     case.assert_followed(&["t"]);

@@ -1,5 +1,6 @@
 //! Schema changes, and changes that log no rows, while running and while stopped.
 
+use crate::scenario::Step::{Copies, Decodes};
 use crate::scenario::{assert_follows, numbered_rows};
 use crate::support::{Case, MySqlOptions, meanwhile};
 
@@ -9,9 +10,12 @@ const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, middle VARCHAR(9), tax 
 #[test]
 fn old_rows_and_a_new_schema() {
     let steps = [
-        "INSERT INTO t VALUES (3, 'c', 21, 321); ALTER TABLE t DROP middle; INSERT INTO t VALUES (4, 28, 428)",
-        "ALTER TABLE t ADD country CHAR(2) DEFAULT 'TH' FIRST; INSERT INTO t VALUES ('CN', 5, 35, 535)",
-        "ALTER TABLE t RENAME COLUMN tax TO vat; UPDATE t SET vat = 0 WHERE id = 1",
+        Copies(
+            4,
+            "INSERT INTO t VALUES (3, 'c', 21, 321); ALTER TABLE t DROP middle; INSERT INTO t VALUES (4, 28, 428)",
+        ),
+        Copies(5, "ALTER TABLE t ADD country CHAR(2) DEFAULT 'TH' FIRST; INSERT INTO t VALUES ('CN', 5, 35, 535)"),
+        Copies(5, "ALTER TABLE t RENAME COLUMN tax TO vat; UPDATE t SET vat = 0 WHERE id = 1"),
     ];
     let case = Case::new();
     assert_follows(&case, TABLE, &steps);
@@ -30,7 +34,7 @@ fn tax_and_total_never_trade_places() {
     };
     let swap = "INSERT INTO t VALUES (3, '', 21, 321); ALTER TABLE t MODIFY tax DECIMAL(9,2) AFTER total;
                 INSERT INTO t VALUES (4, '', 321, 21)";
-    meanwhile(vec![Box::new(reader)], || assert_follows(&case, TABLE, &[swap]));
+    meanwhile(vec![Box::new(reader)], || assert_follows(&case, TABLE, &[Copies(4, swap)]));
 }
 
 #[test]
@@ -38,9 +42,12 @@ fn changes_that_leave_the_table_map_as_it_was() {
     let setup = "CREATE TABLE t (id INT PRIMARY KEY, e ENUM('a', 'b'), n TINYINT, word VARCHAR(9) CHARSET latin1);
                  INSERT INTO t VALUES (1, 'a', 1, 'x')";
     let steps = [
-        "INSERT INTO t VALUES (2, 'b', 2, 'é'); ALTER TABLE t MODIFY e ENUM('c', 'b', 'a'); INSERT INTO t VALUES (3, 'c', 3, '')",
-        "ALTER TABLE t MODIFY n TINYINT UNSIGNED; UPDATE t SET n = 100, word = 'x' WHERE id = 2",
-        "ALTER TABLE t MODIFY word VARCHAR(9) CHARSET tis620; UPDATE t SET word = 'ค่า' WHERE id = 1",
+        Copies(
+            3,
+            "INSERT INTO t VALUES (2, 'b', 2, 'é'); ALTER TABLE t MODIFY e ENUM('c', 'b', 'a'); INSERT INTO t VALUES (3, 'c', 3, '')",
+        ),
+        Copies(3, "ALTER TABLE t MODIFY n TINYINT UNSIGNED; UPDATE t SET n = 100, word = 'x' WHERE id = 2"),
+        Copies(3, "ALTER TABLE t MODIFY word VARCHAR(9) CHARSET tis620; UPDATE t SET word = 'ค่า' WHERE id = 1"),
     ];
     assert_follows(&Case::new(), setup, &steps);
 }
@@ -48,8 +55,8 @@ fn changes_that_leave_the_table_map_as_it_was() {
 #[test]
 fn changes_that_rewrite_values_or_ids() {
     let steps = [
-        "ALTER TABLE t MODIFY tax DECIMAL(12,4), CONVERT TO CHARACTER SET tis620",
-        "ALTER TABLE t DROP PRIMARY KEY, ADD PRIMARY KEY (middle, id); DELETE FROM t WHERE id = 2",
+        Copies(2, "ALTER TABLE t MODIFY tax DECIMAL(12,4), CONVERT TO CHARACTER SET tis620"),
+        Copies(2, "ALTER TABLE t DROP PRIMARY KEY, ADD PRIMARY KEY (middle, id); DELETE FROM t WHERE id = 2"),
     ];
     assert_follows(&Case::new(), TABLE, &steps);
 }
@@ -59,10 +66,10 @@ fn statements_in_unusual_dress() {
     let case = Case::new();
     let elsewhere = format!("USE mysql; ALTER TABLE `{0}` . `t` ADD c INT DEFAULT 3; USE {0}", case.name);
     let steps = [
-        "/* a tool's note */ alter\ttable /*!50100 t */ add a INT DEFAULT 1, ALGORITHM = COPY",
-        "SET sql_mode = 'ANSI_QUOTES'; ALTER TABLE \"t\" ADD \"b\" INT DEFAULT 2; SET sql_mode = DEFAULT",
-        &elsewhere,
-        "PREPARE change_it FROM 'ALTER TABLE t DROP a'; EXECUTE change_it",
+        Copies(2, "/* a tool's note */ alter\ttable /*!50100 t */ add a INT DEFAULT 1, ALGORITHM = COPY"),
+        Copies(2, "SET sql_mode = 'ANSI_QUOTES'; ALTER TABLE \"t\" ADD \"b\" INT DEFAULT 2; SET sql_mode = DEFAULT"),
+        Copies(2, &elsewhere),
+        Copies(2, "PREPARE change_it FROM 'ALTER TABLE t DROP a'; EXECUTE change_it"),
     ];
     assert_follows(&case, TABLE, &steps);
 }
@@ -95,7 +102,7 @@ fn a_swap_makes_the_index_equal_to_the_new_table() {
     let swap = "CREATE TABLE _t_gho (id INT PRIMARY KEY, total DECIMAL(9,2), tax DECIMAL(9,2));
                 INSERT INTO _t_gho VALUES (2, 214, 14), (3, 321, 21); INSERT INTO t VALUES (9, '', 0, 0);
                 RENAME TABLE t TO _t_del, _t_gho TO t; DROP TABLE _t_del; INSERT INTO t VALUES (4, 428, 28)";
-    assert_follows(&Case::new(), TABLE, &[swap]);
+    assert_follows(&Case::new(), TABLE, &[Copies(3, swap)]);
 }
 
 #[test]
@@ -120,9 +127,9 @@ fn a_table_that_is_gone_keeps_its_documents_until_its_name_is_taken() {
 #[test]
 fn truncate() {
     let steps = [
-        "INSERT INTO t (id) VALUES (3); TRUNCATE t; INSERT INTO t (id) VALUES (1)",
-        "TRUNCATE TABLE t",
-        "INSERT INTO t (id) VALUES (5)",
+        Copies(1, "INSERT INTO t (id) VALUES (3); TRUNCATE t; INSERT INTO t (id) VALUES (1)"),
+        Copies(0, "TRUNCATE TABLE t"),
+        Decodes("INSERT INTO t (id) VALUES (5)"),
     ];
     assert_follows(&Case::new(), TABLE, &steps);
 }
@@ -134,9 +141,9 @@ fn partitions() {
                  CREATE TABLE spare (id INT PRIMARY KEY);
                  INSERT INTO t VALUES (1), (11), (21), (31); INSERT INTO spare VALUES (22)";
     let steps = [
-        "INSERT INTO t VALUES (2), (32); ALTER TABLE t DROP PARTITION a",
-        "ALTER TABLE t TRUNCATE PARTITION b",
-        "ALTER TABLE t EXCHANGE PARTITION c WITH TABLE spare",
+        Copies(4, "INSERT INTO t VALUES (2), (32); ALTER TABLE t DROP PARTITION a"),
+        Copies(3, "ALTER TABLE t TRUNCATE PARTITION b"),
+        Copies(3, "ALTER TABLE t EXCHANGE PARTITION c WITH TABLE spare"),
     ];
     assert_follows(&Case::new(), setup, &steps);
 }
@@ -152,10 +159,10 @@ fn cascades() {
         INSERT INTO country VALUES (1), (2); INSERT INTO merchant VALUES (1, 1), (2, 1), (3, 2); INSERT INTO agent VALUES (1);
         INSERT INTO t VALUES (1, 1, 1), (2, 2, 1), (3, 3, 1)";
     let steps = [
-        "DELETE FROM merchant WHERE id = 1",
-        "DELETE FROM agent",
-        "UPDATE merchant SET id = 9 WHERE id = 2",
-        "DELETE FROM country WHERE id = 2",
+        Copies(2, "DELETE FROM merchant WHERE id = 1"),
+        Copies(2, "DELETE FROM agent"),
+        Copies(2, "UPDATE merchant SET id = 9 WHERE id = 2"),
+        Copies(1, "DELETE FROM country WHERE id = 2"),
     ];
     assert_follows(&Case::new(), setup, &steps);
 }
@@ -164,8 +171,10 @@ fn cascades() {
 fn a_cascade_within_the_table_that_is_added_later() {
     let setup =
         "CREATE TABLE t (id INT PRIMARY KEY, parent INT); INSERT INTO t VALUES (1, NULL), (2, 1), (3, 2), (4, NULL)";
-    let steps =
-        ["ALTER TABLE t ADD FOREIGN KEY (parent) REFERENCES t (id) ON DELETE CASCADE", "DELETE FROM t WHERE id = 1"];
+    let steps = [
+        Copies(4, "ALTER TABLE t ADD FOREIGN KEY (parent) REFERENCES t (id) ON DELETE CASCADE"),
+        Copies(1, "DELETE FROM t WHERE id = 1"),
+    ];
     assert_follows(&Case::new(), setup, &steps);
 }
 
@@ -221,7 +230,7 @@ fn a_change_that_the_mapping_cannot_take_names_reindex() {
     let binlog2es = case.follow(&["t"]);
     binlog2es.catch_up();
     case.sql("ALTER TABLE t DROP n, ADD n POINT; UPDATE t SET n = POINT(1, 2)");
-    assert_ne!(binlog2es.run(&["run", "--until-caught-up"]).says("reindex").code, Some(0));
+    binlog2es.run(&["run", "--until-caught-up"]).refuses("`n`").says("reindex");
     binlog2es.ok(&["reindex", "--fresh-mapping"]);
     case.sql("DELETE FROM t WHERE id = 1");
     binlog2es.catch_up();

@@ -112,10 +112,7 @@ fn no_server_sweeps_or_reindexes_away_anothers_documents() {
     assert_union();
 
     let _running = binaries.each_ref().map(following);
-    let reindex = binaries[0].run(&["reindex", "--yes"]);
-    if reindex.code != Some(0) {
-        reindex.refuses(&server.port().to_string());
-    }
+    binaries[0].run(&["reindex", "--yes"]).refuses(&server.port().to_string());
     assert_union();
     north.change();
     south.change();

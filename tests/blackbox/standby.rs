@@ -92,7 +92,7 @@ fn a_standby_inherits_dead_letters_and_an_unfinished_copy() {
     assert!(ledger.cluster.count(&ledger.index) < ROWS - 1, "the copy was already done");
 
     await_role(&standby, "active");
-    standby.run(&["wait", "--timeout", "90s"]).exits(1);
+    standby.run(&["wait", "--timeout", "90s"]).has_dead_letters();
     assert_eq!(dead_letters::keys(&standby), ["3"]);
     ledger.sql("UPDATE ledger SET revision = 1 WHERE id = 3");
     ledger.assert_settles(&standby);

@@ -3,21 +3,24 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
-use crate::scenario::{assert_decoded, assert_follows, checkpoint_reached, numbered_rows, series};
+use crate::scenario::Step::{Copies, Decodes, Rereads};
+use crate::scenario::{Step, assert_decoded, assert_follows, checkpoint_reached, numbered_rows, series};
 use crate::support::{Case, HostedCase, MySqlOptions, meanwhile, until};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, n INT DEFAULT 7, note TEXT, j JSON);
     INSERT INTO t VALUES (1, 1, 'one', '{\"a\": \"a long string\", \"b\": [1, 2]}'), (2, 2, 'two', '{}'), (3, 3, '', NULL)";
 
 /// Inserts, updates, key changes and deletes, under some settings of the connection.
-fn assert_follows_with(case: &Case, settings: &str) {
+///
+/// The three steps write four rows, one and two. `step` and `most_rows` say what may be read for each.
+fn assert_follows_with(case: &Case, settings: &str, step: fn(u64, &str) -> Step, most_rows: [u64; 3]) {
     let first = format!("SET {settings}; INSERT INTO t (id) VALUES (4), (5); UPDATE t SET n = n + 10 WHERE id < 3");
     let steps = [
         &first,
         "UPDATE t SET j = JSON_REMOVE(JSON_SET(j, '$.a', 'short', '$.b[1]', 9), '$.b[0]') WHERE id = 1",
         "BEGIN; UPDATE t SET id = 6 WHERE id = 2; DELETE FROM t WHERE id = 3; UPDATE t SET note = REPEAT('x', 999) WHERE id = 4; COMMIT",
     ];
-    assert_follows(case, TABLE, &steps);
+    assert_follows(case, TABLE, &[0, 1, 2].map(|at| step(most_rows[at], steps[at])));
 }
 
 fn on_mysql() -> HostedCase {
@@ -40,29 +43,35 @@ fn compressed() {
 
 #[test]
 fn partial_json() {
-    assert_follows_with(&on_mysql(), "binlog_row_value_options = PARTIAL_JSON");
+    assert_follows_with(
+        &on_mysql(),
+        "binlog_row_value_options = PARTIAL_JSON",
+        |rows, sql| Rereads(rows, sql),
+        [2, 1, 2],
+    );
 }
 
 #[test]
 fn partial_json_in_compressed_minimal_images() {
     let settings =
         "binlog_row_value_options = PARTIAL_JSON, binlog_row_image = MINIMAL, binlog_transaction_compression = ON";
-    assert_follows_with(&on_mysql(), settings);
+    assert_follows_with(&on_mysql(), settings, |rows, sql| Rereads(rows, sql), [4, 1, 2]);
 }
 
 #[test]
 fn minimal_images() {
-    assert_follows_with(&Case::new(), "binlog_row_image = MINIMAL");
+    assert_follows_with(&Case::new(), "binlog_row_image = MINIMAL", |rows, sql| Rereads(rows, sql), [4, 1, 2]);
 }
 
 #[test]
 fn images_without_blobs() {
-    assert_follows_with(&Case::new(), "binlog_row_image = NOBLOB");
+    assert_follows_with(&Case::new(), "binlog_row_image = NOBLOB", |rows, sql| Rereads(rows, sql), [4, 1, 2]);
 }
 
 #[test]
 fn statement_format() {
-    assert_follows_with(&Case::new(), "binlog_format = STATEMENT");
+    // The first step is two transactions, and each may start a read of the five rows.
+    assert_follows_with(&Case::new(), "binlog_format = STATEMENT", |rows, sql| Copies(rows, sql), [10, 5, 4]);
 }
 
 #[test]
@@ -73,16 +82,19 @@ fn a_statement_that_reaches_the_table_through_a_trigger_or_a_view() {
             "{TABLE}; CREATE TABLE other (id INT PRIMARY KEY); CREATE VIEW seen AS SELECT id, n FROM t;
              CREATE TRIGGER bump AFTER INSERT ON other FOR EACH ROW UPDATE t SET n = n + NEW.id"
         ),
-        &["SET binlog_format = STATEMENT; INSERT INTO other VALUES (100)", "DELETE FROM seen WHERE id = 1"],
+        &[
+            Copies(3, "SET binlog_format = STATEMENT; INSERT INTO other VALUES (100)"),
+            Copies(2, "DELETE FROM seen WHERE id = 1"),
+        ],
     );
 }
 
 #[test]
 fn a_key_changes_and_is_used_again() {
     let steps = [
-        "UPDATE t SET id = 9 WHERE id = 1; INSERT INTO t (id, note) VALUES (1, 'new')",
-        "UPDATE t SET id = id + 1 ORDER BY id DESC",
-        "REPLACE INTO t (id, n) VALUES (2, 0); INSERT INTO t (id) VALUES (3) ON DUPLICATE KEY UPDATE id = 1",
+        Decodes("UPDATE t SET id = 9 WHERE id = 1; INSERT INTO t (id, note) VALUES (1, 'new')"),
+        Decodes("UPDATE t SET id = id + 1 ORDER BY id DESC"),
+        Decodes("REPLACE INTO t (id, n) VALUES (2, 0); INSERT INTO t (id) VALUES (3) ON DUPLICATE KEY UPDATE id = 1"),
     ];
     assert_follows(&Case::new(), TABLE, &steps);
 }
@@ -149,15 +161,18 @@ fn a_transaction_prepared_before_the_first_start_is_not_lost() {
 
 #[test]
 fn rows_rolled_back_to_a_savepoint_never_show() {
-    // The MyISAM write keeps the undone rows in the log, and MySQL allows it only without GTIDs.
+    // MySQL allows the MyISAM write only without GTIDs.
+    let case = Case::private(MySqlOptions::default().gtids(false));
+    // That write makes MariaDB keep the undone rows in its log, so each row of the transaction is read again.
+    let undone = if case.mysql.is_mariadb() { 5 } else { 0 };
     assert_follows(
-        &Case::private(MySqlOptions::default().gtids(false)),
+&case,
         &format!("{TABLE}; CREATE TABLE audit (n INT) ENGINE MyISAM"),
         &[
-            "BEGIN; UPDATE t SET n = 10 WHERE id = 1; SAVEPOINT a; UPDATE t SET n = 20; INSERT INTO t (id) VALUES (8);
+            Rereads(undone, "BEGIN; UPDATE t SET n = 10 WHERE id = 1; SAVEPOINT a; UPDATE t SET n = 20; INSERT INTO t (id) VALUES (8);
              INSERT INTO audit VALUES (1); SAVEPOINT b; DELETE FROM t WHERE id = 2; ROLLBACK TO A;
-             INSERT INTO t (id) VALUES (9); COMMIT",
-            "BEGIN; DELETE FROM t; INSERT INTO audit VALUES (2); ROLLBACK",
+             INSERT INTO t (id) VALUES (9); COMMIT"),
+            Rereads(undone, "BEGIN; DELETE FROM t; INSERT INTO audit VALUES (2); ROLLBACK"),
         ],
     );
 }
@@ -168,7 +183,7 @@ fn a_table_without_transactions() {
     assert_follows(
         &Case::new(),
         setup,
-        &["INSERT INTO t VALUES (1, 1), (2, 2)", "UPDATE t SET n = 3; DELETE FROM t WHERE id = 1"],
+        &[Decodes("INSERT INTO t VALUES (1, 1), (2, 2)"), Decodes("UPDATE t SET n = 3; DELETE FROM t WHERE id = 1")],
     );
 }
 

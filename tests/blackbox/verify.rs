@@ -108,8 +108,7 @@ fn a_wrong_database_does_not_empty_the_index_unasked() {
     followed(&case, 300);
     numbered_rows(&wrong, 2);
     wrong.sql("UPDATE t SET note = 'wrong'");
-    let output = wrong.binlog2es().rule("t", &case.index("t"), "").run(&["verify", "--repair"]);
-    assert!(matches!(output.code, Some(1 | 2)), "{output:?}");
+    wrong.binlog2es().rule("t", &case.index("t"), "").run(&["verify", "--repair"]).exits(1).says("--yes");
     case.cluster.refresh(&case.index("t"));
     case.assert_followed(&["t"]);
 }

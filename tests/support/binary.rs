@@ -318,6 +318,12 @@ impl Output {
         self
     }
 
+    /// Exit status 1 because of dead letters. A time-out gives the same status.
+    #[track_caller]
+    pub fn has_dead_letters(self) -> Self {
+        self.exits(1).says("dead letters remain")
+    }
+
     /// Exit status 2, with this in the cause, and a remedy.
     #[track_caller]
     pub fn refuses(self, cause: &str) -> Self {

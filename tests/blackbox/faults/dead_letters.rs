@@ -17,7 +17,7 @@ fn a_refused_row_is_a_durable_letter_and_the_rest_flows() {
     let running = following(&binary);
     let before = ledger.expected("ledger");
     ledger.sql("UPDATE ledger SET revision = IF(id = 7, 1000, 1)");
-    binary.run(&["wait", "--timeout", "90s"]).exits(1);
+    binary.run(&["wait", "--timeout", "90s"]).has_dead_letters();
     let mut expected = ledger.expected("ledger");
     expected.insert("7".into(), before["7"].clone());
     ledger.assert_documents(&expected, &ledger.index);
@@ -56,7 +56,7 @@ fn assert_retries_and_drops(while_running: bool) {
     // Unlogged, so that only reading the row again can find the new value.
     let source = ledger.mysql.source();
     source.sql(&format!("SET sql_log_bin = 0; UPDATE {}.ledger SET revision = 5 WHERE id = 3", ledger.name));
-    assert_ne!(binary.run(&["dead-letters", "retry"]).code, Some(2));
+    binary.run(&["dead-letters", "retry"]).exits(1);
     assert_eq!(keys(&binary), ["4"]);
     assert_eq!(ledger.cluster.document(&ledger.index, "3").unwrap()["revision"], 5);
 

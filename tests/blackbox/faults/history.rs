@@ -9,12 +9,14 @@ use super::link::{behind_proxy, reset_binlog};
 use crate::support::process::copy_folder;
 use crate::support::{Binlog2es, MySqlOptions, MySqlServer, Running, scratch};
 
+const LOST: &[&str] = &["is lost", "copying all tables again"];
+
 /// It says what happened, and ends equal by a copy and a sweep.
 #[track_caller]
 fn assert_copies_again(ledger: &Ledger, binary: &Binlog2es, running: &Running) {
     ledger.assert_settles(binary);
-    assert_ne!(binary.status()["rows_copied"], 0);
-    assert!(running.stderr().contains("WARN"), "the loss of history was not reported");
+    assert!(binary.status()["rows_copied"].as_u64().unwrap() >= ledger.cluster.count(&ledger.index));
+    running.await_warning(LOST);
 }
 
 #[test]
@@ -30,7 +32,7 @@ fn after_a_purge_it_copies_again_and_sweeps_only_its_own() {
     ledger.change();
     ledger.sql("DELETE FROM archive WHERE id < 5");
     server.purge_binlogs();
-    binary.catch_up().says("is lost");
+    binary.catch_up().warns(LOST);
     assert!(ledger.cluster.document(&ledger.index, "900").is_some(), "a foreign document was swept");
     ledger.cluster.delete(&ledger.index, "900");
     ledger.assert_indexed();
@@ -95,7 +97,7 @@ fn another_server_at_the_address_is_copied_but_an_empty_one_empties_nothing() {
 
     let other = Ledger::of(twin(&ledger, &stranger), 0);
     proxy.switch_to(&stranger.url);
-    binary.run(&["run", "--until-caught-up"]).says("empty");
+    binary.catch_up().warns(LOST).warns(&["empty", "verify --repair"]);
     ledger.cluster.refresh(&ledger.index);
     ledger.assert_indexed();
 

@@ -113,7 +113,7 @@ fn requests_split_to_fit_and_only_the_oversized_row_is_a_dead_letter() {
     let _running = following(&binary);
     proxy.set(IndexFault::SizeLimit(1 << 20));
     ledger.add(2..=60, "REPEAT('x', IF(n = 30, 2000000, 100000))");
-    binary.run(&["wait", "--timeout", "90s"]).exits(1);
+    binary.run(&["wait", "--timeout", "90s"]).has_dead_letters();
 
     let letters = binary.ok(&["dead-letters", "list", "--json"]).json_lines();
     assert_eq!(letters.iter().map(|letter| &letter["key"]).collect::<Vec<_>>(), ["30"]);

@@ -13,7 +13,7 @@ fn a_truncate_removes_the_older_document_of_a_refused_row() {
     let binary = ledger.binary();
     let _running = following(&binary);
     ledger.sql("UPDATE ledger SET revision = 1000 WHERE id = 3");
-    binary.run(&["wait"]).exits(1);
+    binary.run(&["wait"]).has_dead_letters();
     ledger.sql("TRUNCATE ledger");
     ledger.assert_settles(&binary);
     assert!(keys(&binary).is_empty());
@@ -42,9 +42,9 @@ fn retrying_the_letter_of_a_dropped_table_does_not_hold_the_checkpoint() {
     let binary = ledger.binary();
     let _running = following(&binary);
     ledger.sql("UPDATE ledger SET revision = 1000 WHERE id = 3");
-    binary.run(&["wait"]).exits(1);
+    binary.run(&["wait"]).has_dead_letters();
     ledger.sql("DROP TABLE ledger");
-    binary.run(&["wait"]).exits(1);
+    binary.run(&["wait"]).has_dead_letters();
     binary.run(&["dead-letters", "retry"]).exits(1);
     let checkpoint = binary.status()["checkpoint"].clone();
     ledger.sql("CREATE TABLE other (id INT PRIMARY KEY)");
@@ -73,7 +73,7 @@ fn a_lone_reindex_does_not_drop_the_tables_that_it_is_not_told_of() {
     ledger.sql("CREATE TABLE other (id INT PRIMARY KEY)");
     let both = ledger.follow(&["ledger", "other"]);
     both.catch_up();
-    ledger.binary().set("--state", both.state().display()).run(&["reindex"]).refuses("other");
+    ledger.binary().set("--state", both.state().display()).run(&["reindex"]).refuses(&format!("{}.other", ledger.name));
 }
 
 #[test]

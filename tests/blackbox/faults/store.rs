@@ -7,7 +7,9 @@ use super::ledger::{Ledger, files};
 
 /// Whether any file in the folder holds the text.
 pub fn holds(folder: &Path, text: &str) -> bool {
-    files(folder).iter().any(|file| memchr::memmem::find(&fs::read(file).unwrap(), text.as_bytes()).is_some())
+    let files = files(folder);
+    assert!(!files.is_empty(), "{folder:?} has no file to search");
+    files.iter().any(|file| memchr::memmem::find(&fs::read(file).unwrap(), text.as_bytes()).is_some())
 }
 
 /// Rows change while the process is stopped and its state is harmed. The next start must mend the index.
@@ -66,7 +68,7 @@ fn with_the_published_checkpoint_gone_too_it_copies_and_sweeps() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_full_disk_stops_it_or_is_survived() {
+fn a_full_disk_stops_it_and_loses_nothing() {
     let ledger = Ledger::new(20);
     let binary = ledger.binary();
     binary.catch_up();
@@ -76,13 +78,8 @@ fn a_full_disk_stops_it_or_is_survived() {
     fs::remove_file(&data).unwrap();
     std::os::unix::fs::symlink("/dev/full", &data).unwrap();
 
-    let output = binary.run(&["run", "--until-caught-up"]);
-    if output.code == Some(0) {
-        output.says("WARN");
-    } else {
-        output.refuses("state");
-        fs::remove_file(&data).unwrap();
-        binary.catch_up();
-    }
+    binary.run(&["run", "--until-caught-up"]).refuses("state").says("No space left");
+    fs::remove_file(&data).unwrap();
+    binary.catch_up().warns(&["lost its checkpoint"]);
     ledger.assert_indexed();
 }

@@ -50,7 +50,7 @@ fn it_shows_no_row_value_and_no_password() {
     };
 
     ledger.sql(&format!("UPDATE ledger SET note = '{VALUE}' WHERE id = 3"));
-    binary.run(&["wait", "--timeout", "90s"]).exits(1);
+    binary.run(&["wait", "--timeout", "90s"]).has_dead_letters();
     assert!(binary.ok(&["dead-letters", "list"]).stdout.contains(VALUE), "the index's own error quotes the value");
     assert_eq!(http.get("/status.json")["letters"][0]["key"], "3");
     assert_discreet();

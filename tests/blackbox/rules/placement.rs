@@ -92,7 +92,7 @@ fn a_value_that_cannot_name_an_index_is_a_dead_letter() {
         case.sql(&format!("UPDATE orders SET period = {value} WHERE id = {id}"));
         ids.push(id.to_string());
     }
-    binary.run(&["wait", "--timeout", "90s"]).exits(1);
+    binary.run(&["wait", "--timeout", "90s"]).has_dead_letters();
     assert_eq!(dead_letters::keys(&binary), ids);
     assert_eq!(case.cluster.indices(&format!("{}*", case.name)).len(), 2);
 

@@ -94,8 +94,9 @@ fn keep_deleted_makes_the_index_an_archive() {
         binary.ok(command);
         case.assert_equal("kept", &index);
     }
-    // It may refuse, since MySQL no longer has the rows. It may not lose them.
-    binary.run(&["reindex"]);
+    // MySQL no longer has the rows, so the new index must get them from the old one.
+    binary.ok(&["reindex"]);
+    assert_eq!(case.cluster.indices(&index), [format!("{index}@2")]);
     case.assert_equal("kept", &index);
 }
 
@@ -138,10 +139,12 @@ fn a_changed_rule_brings_the_documents_in_line() {
     binary.catch_up();
     let assert_after = |keys: &str, condition: &str, reshape: fn(&mut ExpectedRow)| {
         let changed = binary.clone().config("").rule("orders", &index, keys);
-        let output = changed.run(&["run", "--until-caught-up"]);
-        if output.code != Some(0) {
-            output.refuses("reindex");
+        // Only new ids need a new index.
+        if keys == BY_ORDER_NUMBER {
+            changed.run(&["run", "--until-caught-up"]).refuses("reindex");
             changed.ok(&["reindex", "--yes"]);
+        } else {
+            changed.catch_up();
         }
         let place = |row: &mut ExpectedRow| {
             reshape(row);
