@@ -22,6 +22,7 @@ mod shards;
 mod standby;
 mod tls;
 mod transactions;
+mod upgrade;
 mod values;
 mod verify;
 mod wait;

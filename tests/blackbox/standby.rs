@@ -10,19 +10,19 @@ use crate::support::{Binlog2es, Running, Signal, until};
 const LEASE: Duration = Duration::from_secs(10);
 
 #[track_caller]
-fn await_role(binary: &Binlog2es, role: &str) {
+pub fn await_role(binary: &Binlog2es, role: &str) {
     until(&format!("the role {role}"), || binary.status()["role"] == role);
 }
 
 #[track_caller]
-fn stand_by(binary: &Binlog2es) -> Running {
+pub fn stand_by(binary: &Binlog2es) -> Running {
     let running = binary.start();
     await_role(binary, "standby");
     running
 }
 
 /// Lets the holder renew its lease, which publishes its checkpoint.
-fn await_publication() {
+pub fn await_publication() {
     std::thread::sleep(Duration::from_secs(3));
 }
 

@@ -1,5 +1,6 @@
 //! One test's own database, account and indices, all under one random name and removed at the end.
 
+use super::cluster::{Hit, LEASES};
 use super::oracle::{self, ExpectedRow};
 use super::{Binlog2es, Cluster, Documents, MySql, MySqlOptions, MySqlServer, PATIENCE, Session, retry, shared};
 
@@ -48,9 +49,12 @@ impl Case {
     }
 
     pub fn between(mysql: &MySql, cluster: &Cluster) -> Self {
-        let name = format!("b2e{:010x}", fastrand::u64(..1 << 40));
+        Self::named(&format!("b2e{:010x}", fastrand::u64(..1 << 40)), mysql, cluster)
+    }
+
+    pub fn named(name: &str, mysql: &MySql, cluster: &Cluster) -> Self {
         mysql.sql(&format!("CREATE DATABASE {name} CHARSET utf8mb4"));
-        let case = Self { name, mysql: mysql.clone(), cluster: cluster.clone() };
+        let case = Self { name: name.into(), mysql: mysql.clone(), cluster: cluster.clone() };
         case.create_account(mysql);
         case
     }
@@ -151,6 +155,19 @@ impl Case {
         }
     }
 
+    /// The lease documents that name one of the case's indices.
+    pub fn leases(&self) -> Vec<Hit> {
+        self.cluster.refresh(LEASES);
+        self.cluster.hits(LEASES).into_iter().filter(|lease| lease.source.get().contains(&self.name)).collect()
+    }
+
+    /// Does nothing if the cluster is gone.
+    pub fn delete_indices(&self) {
+        for indices in self.cluster.try_indices(&format!("{}*", self.name)).unwrap_or_default().chunks(50) {
+            let _ = self.cluster.try_request("DELETE", &format!("/{}", indices.join(",")), "");
+        }
+    }
+
     /// Polls, with refreshes, for a test that cannot use `wait`.
     #[track_caller]
     pub fn await_equal(&self, table: &str, index: &str) {
@@ -166,9 +183,7 @@ impl Drop for Case {
     /// Either server may be a private one that is already gone.
     fn drop(&mut self) {
         let name = &self.name;
-        for indices in self.cluster.try_indices(&format!("{name}*")).unwrap_or_default().chunks(50) {
-            let _ = self.cluster.try_request("DELETE", &format!("/{}", indices.join(",")), "");
-        }
+        self.delete_indices();
         if let Ok(mut session) = self.mysql.try_session(None) {
             // A failed test can leave a prepared transaction that holds its tables.
             let patience = "SET lock_wait_timeout = 5, innodb_lock_wait_timeout = 5";

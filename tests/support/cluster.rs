@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{PATIENCE, block_on};
+
+/// The index that holds the lease of every pipeline.
+pub const LEASES: &str = "binlog2es-leases";
 
 #[derive(Clone)]
 pub struct Http {
@@ -67,7 +70,7 @@ impl Http {
 #[derive(Clone)]
 pub struct Cluster(Http);
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Hit {
     #[serde(rename = "_index")]
     pub index: String,

@@ -23,13 +23,19 @@ pub fn cache() -> &'static Path {
     &CACHE
 }
 
+/// Keeps other threads and processes that ask for this name waiting, until it is dropped.
+pub fn lock(name: &str) -> File {
+    let file = File::create(cache().join(format!("{name}.lock"))).unwrap();
+    file.lock().unwrap();
+    file
+}
+
 /// The cached folder `name`, made by `build` unless an earlier build of it finished.
 ///
 /// A conda prefix cannot be renamed into place, so a lock and a marker make the build atomic instead.
 pub fn cached(name: &str, build: impl FnOnce(&Path)) -> PathBuf {
     let (folder, marker) = (cache().join(name), cache().join(format!("{name}.done")));
-    let lock = File::create(cache().join(format!("{name}.lock"))).unwrap();
-    lock.lock().unwrap();
+    let _lock = lock(name);
     if !(marker.exists() && folder.exists()) {
         let _ = fs::remove_file(&marker);
         let _ = fs::remove_dir_all(&folder);

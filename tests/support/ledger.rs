@@ -3,7 +3,7 @@
 use std::ops::{Deref, RangeInclusive};
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::proxy::IndexProxy;
 use crate::{Binlog2es, Case, MySql, Running};
@@ -22,9 +22,12 @@ pub fn numbers(range: RangeInclusive<u64>) -> String {
 
 /// The same database name and account on another server, with no tables.
 pub fn twin(case: &Case, mysql: &MySql) -> Case {
-    mysql.sql(&format!("CREATE DATABASE {} CHARSET utf8mb4", case.name));
-    case.create_account(mysql);
-    Case { name: case.name.clone(), mysql: mysql.clone(), cluster: case.cluster.clone() }
+    Case::named(&case.name, mysql, &case.cluster)
+}
+
+/// The definition of an index that refuses a revision over 127.
+pub fn narrow_mapping() -> Value {
+    json!({"mappings": {"properties": {"revision": {"type": "byte"}}}})
 }
 
 /// Starts `run`, and returns once the index has caught up.
@@ -92,10 +95,9 @@ impl Ledger {
         );
     }
 
-    /// Creates the index beforehand, with a mapping that refuses a revision over 127.
+    /// Creates the index beforehand, with [`narrow_mapping`].
     pub fn with_narrow_mapping(self) -> Self {
-        let mappings = json!({"mappings": {"properties": {"revision": {"type": "byte"}}}});
-        self.cluster.call("PUT", &format!("/{}", self.index), mappings);
+        self.cluster.call("PUT", &format!("/{}", self.index), narrow_mapping());
         self
     }
 

@@ -17,6 +17,7 @@ pub mod oracle;
 pub mod process;
 pub mod proxy;
 pub mod shared;
+pub mod stores;
 pub mod tls;
 pub mod usage;
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use super::ledger::{Ledger, files};
+use crate::support::cluster::LEASES;
 
 /// Whether any file in the folder holds the text.
 pub fn holds(folder: &Path, text: &str) -> bool {
@@ -55,12 +56,9 @@ fn a_deleted_store_loses_nothing() {
 
 #[test]
 fn with_the_published_checkpoint_gone_too_it_copies_and_sweeps() {
-    const LEASES: &str = "binlog2es-leases";
     assert_survives(|ledger, state| {
         fs::remove_dir_all(state).unwrap();
-        ledger.cluster.refresh(LEASES);
-        let mut leases = ledger.cluster.hits(LEASES);
-        leases.retain(|lease| lease.id.contains(&ledger.name) || lease.source.get().contains(&ledger.name));
+        let leases = ledger.leases();
         assert!(!leases.is_empty(), "no lease names the index");
         leases.iter().for_each(|lease| ledger.cluster.delete(LEASES, &lease.id));
     });
