@@ -27,6 +27,13 @@ impl fmt::Display for TableName {
     }
 }
 
+/// Splits `database.table` or `table` as a user typed it. Only the name of the default database may hold a dot.
+pub fn split_name<'a>(name: &'a str, default_database: &str) -> (Option<&'a str>, &'a str) {
+    let in_default = name.strip_prefix(default_database).and_then(|rest| rest.strip_prefix('.'));
+    let parts = in_default.map(|table| (&name[..default_database.len()], table)).or_else(|| name.split_once('.'));
+    parts.map_or((None, name), |(database, table)| (Some(database), table))
+}
+
 pub fn quote_identifier(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }

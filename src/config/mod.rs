@@ -25,7 +25,7 @@ pub use secret::without_secrets;
 
 use crate::document::Rule;
 use crate::fault::Fault;
-use crate::table::TableName;
+use crate::table::{TableName, split_name};
 use given::Setting;
 
 const DEFAULT_TABLES: [&str; 2] = ["billing_event", "billing_result"];
@@ -46,6 +46,12 @@ pub enum LogFormat {
 pub struct Settings {
     /// The file's rules, then a plain rule for each `--table` that no rule names.
     pub rules: Vec<Rule>,
+    /// Whether a configuration file was given.
+    pub has_file: bool,
+    /// How many of `rules`, from the first on, come from the file's `[[rule]]` sections.
+    pub file_rules: usize,
+    /// A valid `time_zone` for rules that name none. It is not yet applied to `rules`.
+    pub time_zone: Option<String>,
     /// The tables that a command is narrowed to. Empty means all that are followed.
     pub tables: Vec<String>,
     pub state: PathBuf,
@@ -73,11 +79,9 @@ impl Settings {
 
 impl Options {
     pub fn resolve(self) -> Result<Settings, Fault> {
-        let (file, rules, source) =
-            match Setting::choose("config", self.config.as_ref(), None, &Default::default()).path()? {
-                Some(path) => file::read(&path)?,
-                None => Default::default(),
-            };
+        let path = Setting::choose("config", self.config.as_ref(), None, &Default::default()).path()?;
+        let (file, rules, source) = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let file_rules = rules.len();
         macro_rules! setting {
             ($key:ident) => {
                 Setting::choose(stringify!($key), self.$key.as_ref(), file.$key.as_ref(), &source)
@@ -99,6 +103,12 @@ impl Options {
         rules.iter().try_for_each(Rule::validate)?;
         Ok(Settings {
             rules,
+            has_file: path.is_some(),
+            file_rules,
+            time_zone: setting!(time_zone).parse(
+                "a name such as Asia/Bangkok (with tzdata installed), an offset such as +07:00, or none",
+                time_zone,
+            )?,
             // The file's list only adds to its rules. Taken as a choice, it would have `verify` pass over their tables.
             tables: if setting!(table).is_from_file() { Vec::new() } else { tables },
             state: setting!(state).path()?.unwrap_or_else(|| "./binlog2es-state".into()),
@@ -137,6 +147,11 @@ fn memory(text: &str) -> Option<usize> {
     usize::try_from(bytes).ok().filter(|bytes| *bytes >= LEAST_MEMORY)
 }
 
+fn time_zone(text: &str) -> Option<String> {
+    let rule = Rule { table: "any".into(), time_zone: Some(text.to_owned()), ..Rule::default() };
+    rule.validate().ok().and(rule.time_zone)
+}
+
 fn id_prefix(text: &str) -> Option<String> {
     (text.len() <= LONGEST_ID_PREFIX && !text.contains(char::is_control)).then(|| text.to_owned())
 }
@@ -156,8 +171,8 @@ fn with_plain_rules(mut rules: Vec<Rule>, tables: &[String], database: &str) -> 
         return DEFAULT_TABLES.map(plain).into();
     }
     for table in tables {
-        let (its_database, name) = table.split_once('.').unwrap_or((database, table));
-        if !rules.iter().any(|rule| rule.matches(database, &TableName::new(its_database, name))) {
+        let (its_database, name) = split_name(table, database);
+        if !rules.iter().any(|rule| rule.matches(database, &TableName::new(its_database.unwrap_or(database), name))) {
             rules.push(plain(table));
         }
     }

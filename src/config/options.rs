@@ -51,6 +51,9 @@ pub struct Options {
     /// Put before every id, so that several servers can feed one index
     #[arg(long, setting = "TEXT")]
     pub(super) id_prefix: Option<Given>,
+    /// The zone of DATETIME columns for rules that name none, such as Asia/Bangkok or +07:00; `none` writes no offset
+    #[arg(long, setting = "ZONE", allow_hyphen_values = true)]
+    pub(super) time_zone: Option<Given>,
     /// The most rows that a copy reads in a second [default: unlimited]
     #[arg(long, setting = "ROWS")]
     pub(super) copy_rate: Option<Given>,

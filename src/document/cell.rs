@@ -93,6 +93,7 @@ impl<'a> Cell<'a> {
                     ((hours * 60 + i64::from(minutes)) * 60 + i64::from(seconds)) * 1_000_000 + i64::from(micros);
                 Self::Time(if negative { -total } else { total })
             }
+            (Kind::Timestamp { .. }, Value::Bytes(text)) => Self::Moment(Moment::parse_epoch(text)?),
             (Kind::Bit { .. }, Value::Bytes(bytes)) => Self::Unsigned(big_endian(bytes)),
             (Kind::Decimal { .. }, Value::Bytes(text)) => Self::Text(decimal::without_zerofill(text)),
             (Kind::Binary { .. } | Kind::Spatial | Kind::Vector, Value::Bytes(bytes)) => Self::Stored(bytes),

@@ -40,11 +40,13 @@ impl Row {
     }
 
     /// Appends the document, which holds no line break. After an error `out` is as it was.
-    pub fn write(&self, out: &mut Vec<u8>) -> anyhow::Result<()> {
+    ///
+    /// `index` is that of the row's [`Place`], because dated indices may want different forms.
+    pub fn write(&self, index: Option<&str>, out: &mut Vec<u8>) -> anyhow::Result<()> {
         match self {
             Self::Image(decoder, image) => {
                 let start = out.len();
-                decoder.render(image, out).inspect_err(|_| out.truncate(start))
+                decoder.render(image, index, out).inspect_err(|_| out.truncate(start))
             }
             Self::Rendered(document) => {
                 out.extend_from_slice(document);

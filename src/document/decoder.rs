@@ -203,8 +203,8 @@ impl Decoder {
         Some(())
     }
 
-    pub(super) fn render(&self, image: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        let Plan { fields, layout, .. } = &*self.plan;
+    pub(super) fn render(&self, image: &[u8], index: Option<&str>, out: &mut Vec<u8>) -> Result<()> {
+        let (fields, layout) = (self.plan.fields_for(index), &self.plan.layout);
         let (nulls, mut rest) = image.split_at_checked(fields.len().div_ceil(8)).context("the row is cut short")?;
         let start = out.len();
         for (at, (field, logged)) in fields.iter().zip(&self.columns).enumerate() {

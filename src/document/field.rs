@@ -21,7 +21,9 @@ pub(super) enum Form {
     Date(DateFormat),
 }
 
+#[derive(Clone)]
 pub(super) struct Field {
+    pub name: Box<str>,
     /// `,"name":`
     prefix: Box<[u8]>,
     pub kind: Kind,
@@ -35,7 +37,7 @@ impl Field {
         write_string(name.as_bytes(), &mut prefix);
         prefix.push(b':');
         let zone = zone.filter(|_| matches!(kind, Kind::DateTime { .. })).cloned();
-        Self { prefix: prefix.into(), kind: kind.clone(), form, zone }
+        Self { name: name.into(), prefix: prefix.into(), kind: kind.clone(), form, zone }
     }
 
     /// Appends a comma, the name and the value. `None` if the value is damaged.

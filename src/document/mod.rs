@@ -28,6 +28,7 @@ mod temporal;
 #[cfg(test)]
 mod tests;
 mod text;
+mod timestamp_key;
 
 pub use change::{Change, Decoded, Key, Place, Places, Row};
 pub use charset::{Charset, CodeTable};

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use jiff::tz::TimeZone;
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
 
 use super::cell::Cell;
 use super::field::{Field, Form};
 use super::filter::{self, Condition, Test, Truth};
 use super::index_name::{self, Part, check_index_name};
 use super::mapping::{self, Found};
-use super::{Column, Layout, Place, Rule, UniqueKey, id};
+use super::rule::digest_of;
+use super::{Column, Kind, Layout, Place, Rule, UniqueKey, id};
 use crate::fault::Fault;
 
 /// What a plan must know of the index that it writes to.
@@ -22,9 +22,11 @@ pub struct Target<'a> {
     pub id_prefix: &'a str,
     /// Whether ids start with `database.table`.
     pub merged: bool,
-    /// The index's `mappings` object.
+    /// The index's `mappings` object. For a dated rule it is the newest index's, which new indices inherit.
     pub existing: Option<&'a Value>,
-    /// Whether the cluster has that type.
+    /// The readers' name and the `mappings` of every existing index of a dated rule.
+    pub siblings: &'a [(String, Value)],
+    /// Whether the cluster has the field type `unsigned_long`.
     pub unsigned_long: bool,
 }
 
@@ -33,10 +35,14 @@ pub struct Plan {
     pub(super) rule: Rule,
     /// One for each column. `None` for those that the rule leaves out.
     pub(super) fields: Vec<Option<Field>>,
+    /// Replaces `fields` for each dated index that wants other forms, by the readers' name.
+    sibling_fields: BTreeMap<String, Vec<Option<Field>>>,
     /// The columns that a document, its address or the filter depends on, in order.
     pub(super) needed: Vec<usize>,
     /// Those of them that decide whether a row has a document, and where.
     pub(super) deciding: Vec<usize>,
+    /// Whether any of `needed` is a generated column.
+    pub(super) has_generated_columns: bool,
     pub(super) key: UniqueKey,
     /// What stands before the key in every id.
     pub(super) id_head: String,
@@ -77,8 +83,10 @@ impl Plan {
             layout: layout.clone(),
             rule: rule.clone(),
             fields: Vec::new(),
+            sibling_fields: BTreeMap::new(),
             needed: deciding.clone(),
             deciding,
+            has_generated_columns: false,
             key,
             id_head: binder.id_head(target)?,
             merged: target.merged,
@@ -95,8 +103,10 @@ impl Plan {
             plan.needed.extend(field.is_some().then_some(ordinal));
             plan.fields.push(field.and_then(|field| field.map_err(|misfit| misfits.push(misfit)).ok()));
         }
+        target.siblings.iter().for_each(|(index, mappings)| plan.add_sibling(index, mappings));
         plan.needed.sort_unstable();
         plan.needed.dedup();
+        plan.has_generated_columns = plan.needed.iter().any(|&at| layout.columns[at].generated.is_some());
         if routing.is_none() && target.existing.is_some_and(|mappings| mappings["_routing"]["required"] == true) {
             let cause = format!("The index of {} requires routing, and no rule gives any", layout.name);
             return Err(Fault::new(cause, "set `routing` in the table's rule"));
@@ -138,6 +148,63 @@ impl Plan {
         Ok(Field::new(name, kind, form, self.zone.as_ref()))
     }
 
+    fn add_sibling(&mut self, index: &str, mappings: &Value) {
+        let mut fields = self.fields.clone();
+        for (column, field) in self.layout.columns.iter().zip(&mut fields) {
+            let Some(field) = field else { continue };
+            match wanted_form(column, field, mappings) {
+                Some(form) => field.form = form,
+                None => self.warnings.push(format!(
+                    "Column `{}` of {} is {}, and the mapping of `{}` in {index} takes none of its values, \
+                     so the rows of that index become dead letters",
+                    column.name, self.layout.name, column.sql_type, field.name
+                )),
+            }
+        }
+        if forms(&fields) != forms(&self.fields) {
+            self.sibling_fields.insert(index.to_owned(), fields);
+        }
+    }
+
+    /// The fields in the forms that this index wants. `index` is that of a [`Place`].
+    #[inline]
+    pub(super) fn fields_for(&self, index: Option<&str>) -> &[Option<Field>] {
+        index.and_then(|index| self.sibling_fields.get(index)).unwrap_or(&self.fields)
+    }
+
+    /// Whether the plan already writes the forms that this index wants. If not, compile it again with that sibling.
+    pub fn fits(&self, index: &str, mappings: &Value) -> bool {
+        let mut columns = self.layout.columns.iter().zip(&self.fields).zip(self.fields_for(Some(index)));
+        columns.all(|((column, default), written)| {
+            let Some((default, written)) = default.as_ref().zip(written.as_ref()) else { return true };
+            wanted_form(column, default, mappings).is_none_or(|form| form == written.form)
+        })
+    }
+
+    /// The text that every id starts with: the prefix, and the table's name if ids have it.
+    pub fn id_head(&self) -> &str {
+        &self.id_head
+    }
+
+    /// The name of each column that is in the document, and of its field.
+    pub fn written_fields(&self) -> Vec<(&str, &str)> {
+        let columns = self.layout.columns.iter().zip(&self.fields);
+        columns.filter_map(|(column, field)| Some((&*column.name, &*field.as_ref()?.name))).collect()
+    }
+
+    /// The names of the columns that `include` and `exclude` keep out of the document.
+    pub fn omitted_columns(&self) -> Vec<&str> {
+        let columns = self.layout.columns.iter().zip(&self.fields);
+        columns.filter(|(_, field)| field.is_none()).map(|(column, _)| &*column.name).collect()
+    }
+
+    /// The first DATETIME column of the document, if the rule has no `time_zone`, not even `none`.
+    pub fn has_zoneless_datetime(&self) -> Option<&str> {
+        let mut columns = self.layout.columns.iter().zip(&self.fields);
+        let found = columns.find(|(column, field)| field.is_some() && matches!(column.kind, Kind::DateTime { .. }));
+        found.filter(|_| self.rule.time_zone.is_none()).map(|(column, _)| &*column.name)
+    }
+
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
@@ -153,6 +220,8 @@ impl Plan {
     }
 
     /// Changes with anything that decides how stored rows decode, or what their documents are.
+    ///
+    /// Stores hold it, and a table is copied again when it differs. So it must not change from one release to the next.
     pub fn fingerprint(&self) -> String {
         let describe = |(column, field): (&Column, &Option<Field>)| {
             let Column { name, sql_type, nullable, collation, generated, kind, .. } = column;
@@ -160,9 +229,15 @@ impl Plan {
         };
         let columns: Vec<_> = self.layout.columns.iter().zip(&self.fields).map(describe).collect();
         let key: Vec<_> = self.key.iter().map(|part| (part.column, part.descending)).collect();
-        // Which pattern found the table does not matter.
-        let rule = Rule { table: String::new(), ..self.rule.clone() };
-        digest(&json!([columns, key, self.layout.versioned, rule, self.id_head]))
+        let mut parts = vec![
+            json!(columns),
+            json!(key),
+            json!(self.layout.versioned),
+            self.rule.description(),
+            json!(self.id_head),
+        ];
+        parts.extend(self.sibling_fields.iter().map(|(index, fields)| json!([index, forms(fields)])));
+        digest_of(&parts.into())
     }
 
     /// Whether the index or the routing depends on the row.
@@ -215,8 +290,18 @@ impl Plan {
     }
 }
 
-fn digest(description: &Value) -> String {
-    hex::encode(&Sha256::digest(description.to_string())[..16])
+fn forms(fields: &[Option<Field>]) -> Vec<&Form> {
+    fields.iter().flatten().map(|field| &field.form).collect()
+}
+
+/// The form in which an index wants a column, or `None` if it takes no value of it.
+fn wanted_form(column: &Column, default: &Field, mappings: &Value) -> Option<Form> {
+    match mapping::find(mappings, &default.name) {
+        // The field will be added with the newest index's mapping.
+        Found::Missing => Some(default.form.clone()),
+        Found::Mapped(mapped) => mapping::judge(column, mapped).map(|fit| fit.form),
+        Found::Blocked(_) => None,
+    }
 }
 
 /// Finds the columns that a rule names in one table.

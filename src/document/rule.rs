@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::index_name::{self, Part, check_index_name, glob, overlap};
 use super::{filter, mapping};
 use crate::fault::Fault;
-use crate::table::TableName;
+use crate::table::{TableName, split_name};
 
 const SYSTEM_DATABASES: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
 /// The tables that gh-ost and pt-online-schema-change work in start with `_` and end with one of these.
 const SHADOW_SUFFIXES: [&str; 6] = ["_gho", "_ghc", "_ghk", "_del", "_new", "_old"];
+/// The `time_zone` that writes a DATETIME with no offset.
+const NO_ZONE: &str = "none";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,7 +34,7 @@ pub struct Rule {
     /// The columns of a NOT NULL unique key, in place of the primary key.
     pub id: Option<Vec<String>>,
     pub routing: Option<String>,
-    /// Of the DATETIME columns.
+    /// The zone of the DATETIME columns, or `none`.
     pub time_zone: Option<String>,
     #[serde(default)]
     pub keep_deleted: bool,
@@ -41,11 +45,66 @@ pub struct Rule {
     pub searchable_json: Vec<String>,
     /// A SQL condition that a row must meet to have a document.
     pub filter: Option<String>,
+    /// Set by [`Self::in_database`]. A database's name may hold a dot, so `table` alone cannot show where it ends.
+    #[serde(skip)]
+    pub default_database: String,
 }
 
 impl Rule {
+    /// The same rule with `table` as `database.table`, unless it names its database already.
+    pub fn in_database(&self, database: &str) -> Rule {
+        let is_qualified = database.is_empty() || self.table.contains('.');
+        let table = if is_qualified { self.table.clone() } else { format!("{database}.{}", self.table) };
+        Rule { table, default_database: database.to_owned(), ..self.clone() }
+    }
+
+    /// Whether the rule keeps some columns or rows out of the index.
+    pub fn restricts(&self) -> bool {
+        self.include.is_some() || !self.exclude.is_empty() || self.filter.is_some()
+    }
+
+    /// A digest of every key but `table`. It stays the same from one release to the next.
+    pub fn digest(&self) -> String {
+        digest_of(&self.description())
+    }
+
+    /// What digests and fingerprints are made from. Stores hold those, so a change here copies every table again.
+    ///
+    /// A new key must be appended, and only when it is not at its default.
+    pub(super) fn description(&self) -> Value {
+        let Self {
+            table: _,
+            default_database: _,
+            index,
+            include,
+            exclude,
+            rename,
+            id,
+            routing,
+            time_zone: _,
+            keep_deleted,
+            unique_keys,
+            searchable_json,
+            filter,
+        } = self;
+        json!({
+            "table": "",
+            "index": index,
+            "include": include,
+            "exclude": exclude,
+            "rename": rename,
+            "id": id,
+            "routing": routing,
+            "time_zone": self.zone_name(),
+            "keep_deleted": keep_deleted,
+            "unique_keys": unique_keys,
+            "searchable_json": searchable_json,
+            "filter": filter,
+        })
+    }
+
     pub fn matches(&self, default_database: &str, table: &TableName) -> bool {
-        let (database, name) = self.names();
+        let (database, name) = split_name(&self.table, default_database);
         let is_system = || SYSTEM_DATABASES.contains(&table.database.as_str());
         let is_shadow = || table.table.starts_with('_') && SHADOW_SUFFIXES.iter().any(|end| table.table.ends_with(end));
         database.map_or(default_database == table.database, |database| glob(database, &table.database))
@@ -59,7 +118,7 @@ impl Rule {
     }
 
     pub fn exact_table(&self, default_database: &str) -> Option<TableName> {
-        let (database, name) = self.names();
+        let (database, name) = split_name(&self.table, default_database);
         (!self.has_wildcard()).then(|| TableName::new(database.unwrap_or(default_database), name))
     }
 
@@ -129,7 +188,7 @@ impl Rule {
     }
 
     fn names(&self) -> (Option<&str>, &str) {
-        self.table.split_once('.').map_or((None, &self.table), |(database, name)| (Some(database), name))
+        split_name(&self.table, &self.default_database)
     }
 
     /// A pattern of every index that the rule can write to.
@@ -145,14 +204,19 @@ impl Rule {
         })
     }
 
+    fn zone_name(&self) -> Option<&str> {
+        self.time_zone.as_deref().filter(|&name| name != NO_ZONE)
+    }
+
     pub(super) fn zone(&self) -> Result<Option<TimeZone>, Fault> {
-        let parse = |name: &String| {
+        let parse = |name: &str| {
             jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(name).map_err(|_| {
-                let remedy = "give a name such as Asia/Bangkok, with tzdata installed, or an offset such as +07:00";
+                let remedy =
+                    "give a name such as Asia/Bangkok (with tzdata installed), an offset such as +07:00, or none";
                 self.fault(&format!("has the unknown time_zone {name:?}"), remedy)
             })
         };
-        self.time_zone.as_ref().map(parse).transpose()
+        self.zone_name().map(parse).transpose()
     }
 
     pub(super) fn filter_fault(&self, flaw: &str) -> Fault {
@@ -164,6 +228,10 @@ impl Rule {
     pub(super) fn fault(&self, flaw: &str, remedy: &str) -> Fault {
         Fault::new(format!("The rule for {:?} {flaw}", self.table), remedy)
     }
+}
+
+pub(super) fn digest_of(description: &Value) -> String {
+    hex::encode(&Sha256::digest(description.to_string())[..16])
 }
 
 #[cfg(test)]
@@ -198,6 +266,18 @@ mod tests {
         assert!(merges(&[rule("eu.t", None), rule("us.t", None)]));
         assert!(merges(&[rule("a", None), rule("b", Some("A"))]));
         assert!(merges(&[rule("a", Some("r-{month}")), rule("b", Some("r-2026"))]));
+    }
+
+    #[test]
+    fn a_dot_in_the_default_database_does_not_split_it() {
+        for typed in ["bill", "shop.example.bill"] {
+            let rule = rule(typed, None).in_database("shop.example");
+            assert_eq!(rule.table, "shop.example.bill");
+            assert_eq!(rule.exact_table("shop.example"), Some(TableName::new("shop.example", "bill")));
+            assert_eq!(rule.reach(), "bill");
+        }
+        let other = rule("shop.bill", None).in_database("shop.example");
+        assert_eq!(other.exact_table("shop.example"), Some(TableName::new("shop", "bill")));
     }
 
     #[test]

@@ -2,6 +2,10 @@
 //!
 //! Only MySQL compares keys. Each part of a key goes back as a parameter of its column's own type and collation, so
 //! that the comparison is the index's own, and can use the index.
+//!
+//! MySQL computes a virtual column in the time zone of the session that reads it. So a table with generated columns is
+//! read in a client's zone, and any other in UTC. In a client's zone one local time can mean two instants, so there
+//! TIMESTAMP columns are read and compared as seconds since 1970.
 
 use std::ops::Bound;
 
@@ -13,6 +17,7 @@ use super::decimal::Exact;
 use super::field::close_document;
 use super::id::unescape_part;
 use super::temporal::{Moment, parse_time};
+use super::timestamp_key;
 use super::{Change, Column, Key, Kind, Label, Plan, Row};
 use crate::table::quote_identifier;
 
@@ -46,15 +51,61 @@ impl Plan {
         rows.resize(length, rows.last()?.clone());
         let columns: Vec<_> = self.key_columns().map(|(column, _)| column).collect();
         // MySQL misses rows when IN lists TIME parameters.
+        let mut parameters = Vec::new();
         let condition = if let [column] = columns[..]
             && !matches!(column.kind, Kind::Time { .. })
+            && !self.reads_as_epoch(column)
         {
+            parameters = rows.concat();
             format!("{} IN ({})", operand(column), vec![placeholder(column); length].join(", "))
         } else {
-            let one: Vec<_> = columns.into_iter().map(equals).collect();
-            vec![one.join(" AND "); length].join(" OR ")
+            let one_row = |values: &Vec<Value>| self.equal_parts(values, &mut parameters).join(" AND ");
+            rows.iter().map(one_row).collect::<Vec<_>>().join(" OR ")
         };
-        Some((format!("{} WHERE {condition}", self.select()), rows.concat()))
+        Some((format!("{} WHERE {condition}", self.select()), parameters))
+    }
+
+    /// Whether these statements must run in a client's time zone. Otherwise they must run in UTC.
+    pub fn reads_in_client_zone(&self) -> bool {
+        self.has_generated_columns
+    }
+
+    fn reads_as_epoch(&self, column: &Column) -> bool {
+        self.has_generated_columns && matches!(column.kind, Kind::Timestamp { .. })
+    }
+
+    /// One of those statements with its parameters written in, for a server that refuses to prepare it.
+    pub fn unprepared(&self, sql: &str, parameters: &[Value]) -> String {
+        let (mut text, mut parameters, mut is_in_name) = (self.select_list(true), parameters.iter(), false);
+        for character in sql.strip_prefix(&self.select()).unwrap_or(sql).chars() {
+            is_in_name ^= character == '`';
+            match (character == '?' && !is_in_name).then(|| parameters.next()).flatten() {
+                // Without an exponent it would be a DECIMAL.
+                Some(Value::Double(number)) => text += &format!("{number:e}"),
+                Some(value) => text += &value.as_sql(false),
+                None => text.push(character),
+            }
+        }
+        text
+    }
+
+    /// Gives a row of [`Self::unprepared`], which is all text, the types that a prepared statement returns.
+    pub fn parse_text_row(&self, row: &mut mysql_async::Row) {
+        for (position, &at) in self.needed.iter().enumerate() {
+            let Some(Value::Bytes(bytes)) = row.as_ref(position) else { continue };
+            let typed = str::from_utf8(bytes).ok().and_then(|text| match self.layout.columns[at].kind {
+                Kind::Integer { .. } | Kind::Year => {
+                    text.parse().map(Value::Int).or(text.parse().map(Value::UInt)).ok()
+                }
+                Kind::Float => text.parse().ok().map(|number: f64| Value::Float(number as f32)),
+                Kind::Double => text.parse().ok().map(Value::Double),
+                Kind::Time { .. } => parse_time(text).map(time_value),
+                Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. } => Moment::parse(text)
+                    .map(|at| Value::Date(at.year, at.month, at.day, at.hour, at.minute, at.second, at.micros)),
+                _ => None,
+            });
+            typed.into_iter().for_each(|value| row.place(position, value));
+        }
     }
 
     /// Turns a row of one of those statements into its document, or into a delete if the filter rejects it.
@@ -75,9 +126,10 @@ impl Plan {
         if !self.admits(&cell, scratch).with_context(changed)? {
             return Ok(Change::delete(key, place));
         }
+        let fields = self.fields_for(place.as_ref().and_then(|place| place.index.as_deref()));
         scratch.clear();
         for (position, &at) in needed.iter().enumerate() {
-            let Some(field) = &self.fields[at] else { continue };
+            let Some(field) = &fields[at] else { continue };
             let cell = row.as_ref(position).and_then(|value| Cell::from_select(&field.kind, value));
             let written = cell.and_then(|cell| field.write(cell, scratch));
             written.with_context(|| format!("{}, in `{}`", changed(), layout.columns[at].name))?;
@@ -86,9 +138,19 @@ impl Plan {
         Ok(Change::write(key, Row::Rendered(scratch[..].into()), place, None))
     }
 
-    /// Names its columns, since `*` leaves out invisible ones and would fetch excluded ones.
     fn select(&self) -> String {
-        let names: Vec<_> = self.needed.iter().map(|&at| quote_identifier(&self.layout.columns[at].name)).collect();
+        self.select_list(false)
+    }
+
+    /// Names its columns, since `*` leaves out invisible ones and would fetch excluded ones.
+    fn select_list(&self, as_text: bool) -> String {
+        let expression = |column: &Column| match quote_identifier(&column.name) {
+            name if self.reads_as_epoch(column) => format!("CAST(UNIX_TIMESTAMP({name}) AS DECIMAL(17, 6))"),
+            // MySQL prints a FLOAT with six digits only, and the result of this with all that it has.
+            name if as_text && matches!(column.kind, Kind::Float | Kind::Double) => format!("{name} * 1e0"),
+            name => name,
+        };
+        let names: Vec<_> = self.needed.iter().map(|&at| expression(&self.layout.columns[at])).collect();
         format!("SELECT {} FROM {}", names.join(", "), self.layout.name.quoted())
     }
 
@@ -100,10 +162,9 @@ impl Plan {
     /// The rows after or before a key, spelt out part by part: `(a, b) > (?, ?)` would scan the whole index.
     fn beyond(&self, values: &[Value], after: bool, inclusive: bool, parameters: &mut Vec<Value>) -> String {
         let mut alternatives = Vec::new();
-        let mut equal_so_far = String::new();
         for (index, (column, reversed)) in self.key_columns().enumerate() {
             let (greater, or_equal) = (after != reversed, inclusive && index + 1 == values.len());
-            parameters.extend_from_slice(&values[..index]);
+            let mut parts = self.equal_parts(&values[..index], parameters);
             let comparison = if let (Kind::Enum(labels), &Value::UInt(bound)) = (&column.kind, &values[index]) {
                 // The index of an ENUM serves only equality.
                 let passes = |number: &u64| if *number == bound { or_equal } else { (*number > bound) == greater };
@@ -113,15 +174,29 @@ impl Plan {
                 } else {
                     format!("{} IN ({})", operand(column), numbers.join(", "))
                 }
+            } else if self.reads_as_epoch(column) {
+                timestamp_key::beyond(column, &values[index], greater, or_equal, parameters)
             } else {
                 parameters.push(values[index].clone());
                 let (sign, equal) = (if greater { ">" } else { "<" }, if or_equal { "=" } else { "" });
                 format!("{} {sign}{equal} {}", operand(column), placeholder(column))
             };
-            alternatives.push(format!("{equal_so_far}{comparison}"));
-            equal_so_far += &format!("{} AND ", equals(column));
+            parts.push(comparison);
+            alternatives.push(parts.join(" AND "));
         }
         format!("({})", alternatives.join(" OR "))
+    }
+
+    /// One condition for each of the key's first columns, that it equals its value.
+    fn equal_parts(&self, values: &[Value], parameters: &mut Vec<Value>) -> Vec<String> {
+        let equals = |((column, _), value): ((&Column, bool), &Value)| {
+            if self.reads_as_epoch(column) {
+                return timestamp_key::equals(column, value, parameters);
+            }
+            parameters.push(value.clone());
+            format!("{} = {}", operand(column), placeholder(column))
+        };
+        self.key_columns().zip(values).map(equals).collect()
     }
 
     fn parse_key(&self, key: &str) -> Option<Vec<Value>> {
@@ -130,13 +205,11 @@ impl Plan {
         } else {
             key.split(':').map(unescape_part).collect::<Option<_>>()?
         };
-        let values = self.key_columns().zip(&parts).map(|((column, _), text)| parameter(&column.kind, text));
+        let values = self.key_columns().zip(&parts).map(|((column, _), text)| {
+            if self.reads_as_epoch(column) { timestamp_key::parse(text) } else { parameter(&column.kind, text) }
+        });
         values.collect::<Option<_>>().filter(|_| parts.len() == self.key.len())
     }
-}
-
-fn equals(column: &Column) -> String {
-    format!("{} = {}", operand(column), placeholder(column))
 }
 
 fn operand(column: &Column) -> String {
@@ -189,15 +262,17 @@ fn parameter(kind: &Kind, text: &str) -> Option<Value> {
             Some(Value::Bytes(written))
         }
         // As text, MySQL would take `12:01:01.50` for a date.
-        Kind::Time { .. } => parse_time(text).map(|micros| {
-            let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
-            let [hour, minute, second] = [seconds / 3600 % 24, seconds / 60 % 60, seconds % 60].map(|part| part as u8);
-            Value::Time(micros < 0, (seconds / 86_400) as u32, hour, minute, second, fraction as u32)
-        }),
+        Kind::Time { .. } => parse_time(text).map(time_value),
         Kind::Uuid => as_text(uuid::Uuid::try_parse(text).is_ok()),
         Kind::Inet4 | Kind::Inet6 => as_text(text.parse::<std::net::IpAddr>().is_ok()),
         _ => as_text(true),
     }
+}
+
+fn time_value(micros: i64) -> Value {
+    let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+    let [hour, minute, second] = [seconds / 3600 % 24, seconds / 60 % 60, seconds % 60].map(|part| part as u8);
+    Value::Time(micros < 0, (seconds / 86_400) as u32, hour, minute, second, fraction as u32)
 }
 
 /// Also finds a label that `information_schema` shows with `?`, unless several look alike.

@@ -126,8 +126,30 @@ impl TableMap {
         Ok(TableMap { columns: codes.iter().map(column).collect::<Result<_>>()? })
     }
 
+    /// The number of logged columns, hidden ones included.
+    pub fn column_count(&self) -> usize {
+        self.columns.len()
+    }
+
     /// Whether an update changes, or may change, any of these columns.
     pub fn changes_columns(&self, kind: RowsKind, rows: &[u8], ordinals: &[usize]) -> Result<bool> {
+        self.any_updated(kind, rows, ordinals, |images, at| images.may_change(at))
+    }
+
+    /// The same for generated columns, which can change although a partial image leaves them out.
+    pub fn changes_generated_columns(&self, kind: RowsKind, rows: &[u8], ordinals: &[usize]) -> Result<bool> {
+        self.any_updated(kind, rows, ordinals, |images, at| {
+            images.may_change(at) || images.after.slots[at] == Slot::Absent
+        })
+    }
+
+    fn any_updated(
+        &self,
+        kind: RowsKind,
+        rows: &[u8],
+        ordinals: &[usize],
+        may_change: impl Fn(&Images, usize) -> bool,
+    ) -> Result<bool> {
         if matches!(kind, RowsKind::Write | RowsKind::Delete) {
             return Ok(false);
         }
@@ -137,7 +159,7 @@ impl TableMap {
         }
         let mut images = Images::open(&self.columns, kind, rows)?;
         while images.advance()? {
-            if ordinals.iter().any(|&at| images.may_change(at)) {
+            if ordinals.iter().any(|&at| may_change(&images, at)) {
                 return Ok(true);
             }
         }

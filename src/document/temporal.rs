@@ -36,7 +36,19 @@ impl Moment {
     #[inline]
     pub fn from_logged_timestamp(bytes: &[u8]) -> Option<Self> {
         let (seconds, fraction) = bytes.split_at_checked(4)?;
-        match (big_endian(seconds), logged_micros(fraction)?) {
+        Self::from_epoch(big_endian(seconds), logged_micros(fraction)?)
+    }
+
+    /// Reads seconds since 1970, with six digits after the point.
+    pub fn parse_epoch(text: &[u8]) -> Option<Self> {
+        let (seconds, micros) = str::from_utf8(text).ok()?.split_once('.').filter(|(_, micros)| micros.len() == 6)?;
+        Self::from_epoch(seconds.parse().ok()?, micros.parse().ok()?)
+    }
+
+    /// In UTC. MySQL stores `0000-00-00` as 0.
+    #[inline]
+    fn from_epoch(seconds: u64, micros: u64) -> Option<Self> {
+        match (seconds, micros) {
             (0, 0) => Some(Self::default()),
             (seconds, micros) => {
                 let instant = jiff::Timestamp::from_second(seconds as i64).ok()?;

@@ -141,7 +141,7 @@ fn a_damaged_event_is_an_error_or_still_json() {
         let outcome = decoder.rows(RowsKind::Update, &rows, &mut |decoded| {
             let Decoded::Change(Change { row: Some(row), .. }) = decoded else { return };
             let mut document = Vec::new();
-            row.write(&mut document).unwrap();
+            row.write(None, &mut document).unwrap();
             assert!(serde_json::from_slice::<Value>(&document).is_ok() && !document.contains(&b'\n'));
             documents += 1;
         });
@@ -203,4 +203,88 @@ fn an_existing_mapping_decides_forms_warnings_and_refusals() {
     assert_ne!(boolean.fingerprint(), fresh.fingerprint());
 
     assert!(with(json!({"period": {"properties": {}}})).err().unwrap().remedy.contains("reindex"));
+}
+
+/// `bill (id INT PRIMARY KEY, period DATE NOT NULL, deleted TINYINT, at DATETIME(3), j JSON, UNIQUE (period, id))`
+fn dated_plan(settings: &str, target: Target) -> Plan {
+    let columns = [
+        ("id", Kind::Integer { bytes: 4, unsigned: false }, "int", false),
+        ("period", Kind::Date, "date", false),
+        ("deleted", Kind::Integer { bytes: 1, unsigned: false }, "tinyint", true),
+        ("at", Kind::DateTime { digits: 3 }, "datetime(3)", true),
+        ("j", Kind::Json, "json", true),
+    ];
+    let columns = columns.map(|(name, kind, sql_type, nullable)| Column {
+        name: name.into(),
+        kind,
+        sql_type: sql_type.into(),
+        nullable,
+        ..layout().columns[0].clone()
+    });
+    let [id, period] = [0, 1].map(|column| KeyPart { column, descending: false });
+    let layout = Layout { columns: columns.into(), keys: vec![vec![id], vec![period, id]], ..Layout::clone(&layout()) };
+    let rule: Rule = toml::from_str(&format!("table = 'bill'\n{settings}")).unwrap();
+    Plan::compile(Arc::new(layout), &rule, target).unwrap()
+}
+
+/// The values are from stores that release 0.1.0 wrote.
+#[test]
+fn fingerprints_are_those_of_the_first_release() {
+    for settings in ["index = 'srcpin1'", "index = 'srcpin1'\ntime_zone = 'none'"] {
+        assert_eq!(dated_plan(settings, Target::default()).fingerprint(), "78ee6fb004df2a3e0e1a3317a4f43711");
+    }
+
+    let every_key = "index = 'srcpin2-{period:month}'\ninclude = ['id', 'at', 'j']\nexclude = ['deleted']
+        rename = { at = 'when' }\nid = ['period', 'id']\nrouting = 'id'\ntime_zone = 'Asia/Bangkok'
+        keep_deleted = true\nunique_keys = true\nsearchable_json = ['j']\nfilter = 'id > 0'";
+    let plan = dated_plan(every_key, Target { id_prefix: "eu-", ..Target::default() });
+    assert_eq!(plan.fingerprint(), "165a70c34b3c2bbc347a1c6e6a7d8db3");
+    assert_eq!(plan.written_fields(), [("id", "id"), ("at", "when"), ("j", "j")]);
+    assert_eq!(plan.omitted_columns(), ["period", "deleted"]);
+
+    let mappings = json!({"properties": {
+        "deleted": {"type": "boolean"},
+        "at": {"type": "date", "format": "yyyyMMdd||epoch_millis"},
+        "period": {"type": "date", "format": "dd/MM/yyyy"},
+        "j": {"type": "keyword"},
+    }});
+    let plan = dated_plan("index = 'srcpin3'", Target { existing: Some(&mappings), ..Target::default() });
+    assert_eq!(plan.fingerprint(), "55cda79bdc5436def9db1ff7c4df3ba4");
+}
+
+#[test]
+fn a_digest_covers_every_key_but_the_table() {
+    let digest = |text: &str| toml::from_str::<Rule>(text).unwrap().digest();
+    assert_eq!(digest("table = 'a'"), "be843369bfc5013d365d68f5d95ad649");
+    assert_eq!(digest("table = 'b'\ntime_zone = 'none'"), digest("table = 'a'"));
+    assert_ne!(digest("table = 'a'\nexclude = ['phone']"), digest("table = 'a'"));
+}
+
+#[test]
+fn only_a_written_datetime_needs_a_zone() {
+    let needs = |settings| dated_plan(settings, Target::default()).has_zoneless_datetime().map(str::to_owned);
+    assert_eq!(["", "time_zone = 'none'", "exclude = ['at']"].map(needs), [Some("at".into()), None, None]);
+}
+
+#[test]
+fn each_dated_index_gets_its_own_forms() {
+    let deleted_as = |mapped: Value| json!({"properties": {"deleted": mapped}});
+    let (long, boolean) = (deleted_as(json!({"type": "long"})), deleted_as(json!({"type": "boolean"})));
+    let with = |siblings: &[(String, Value)]| {
+        compile("index = 'b-{period}'", Target { existing: Some(&long), siblings, ..Target::default() }).unwrap()
+    };
+    let alike = with(&[("b-x".into(), long.clone()), ("b-z".into(), deleted_as(json!({"type": "ip"})))]);
+    assert_eq!((alike.fingerprint(), alike.warnings().len()), (with(&[]).fingerprint(), 1));
+    assert!(alike.fits("b-y", &long) && !alike.fits("b-y", &boolean));
+
+    let plan = with(&[("b-x".into(), long.clone()), ("b-y".into(), boolean.clone())]);
+    assert!(plan.fingerprint() != alike.fingerprint() && plan.fits("b-y", &boolean) && !plan.fits("b-y", &long));
+    let decoder = Arc::new(plan.decoder(&TableMap::parse(&table_map(code::TINY)).unwrap()).unwrap());
+    let mut written = Vec::new();
+    let mut emit = |decoded| {
+        let Decoded::Change(Change { row: Some(row), places: Some(places), .. }) = decoded else { panic!() };
+        row.write(places.current.unwrap().index.as_deref(), &mut written).unwrap();
+    };
+    decoder.rows(RowsKind::Write, &event(RowsKind::Write, &[("a", "x", 1), ("b", "y", 1)]), &mut emit).unwrap();
+    assert_eq!(written, br#"{"id":"a","period":"x","deleted":1}{"id":"b","period":"y","deleted":true}"#);
 }

@@ -122,8 +122,13 @@ impl Checker<'_> {
             let remedy = "if the table is large, make the foreign key RESTRICT and change its rows in the application";
             findings.warn(cause, remedy);
         }
-        let target =
-            Target { id_prefix: &self.settings.id_prefix, merged: *merged, existing: None, unsigned_long: true };
+        let target = Target {
+            id_prefix: &self.settings.id_prefix,
+            merged: *merged,
+            existing: None,
+            siblings: &[],
+            unsigned_long: true,
+        };
         Plan::compile(layout.clone(), rule, target)?;
         let Some((cluster, unsigned_long)) = &self.cluster else { return Ok(()) };
         let pattern = rule.index_pattern(table);

@@ -41,8 +41,7 @@ impl Estate {
 
     fn qualified(&self, rule: &Rule) -> Result<Rule, Fault> {
         let table = match self.fold(&rule.table) {
-            table if table.contains('.') => table,
-            table if !self.database.is_empty() => format!("{}.{table}", self.database),
+            table if table.contains('.') || !self.database.is_empty() => table,
             table => {
                 return Err(Fault::new(
                     format!("{table} is in no database"),
@@ -50,7 +49,7 @@ impl Estate {
                 ));
             }
         };
-        Ok(Rule { table, ..rule.clone() })
+        Ok(Rule { table, ..rule.clone() }.in_database(&self.database))
     }
 
     /// Each rule's tables and index, which are the same for a process and its standby.

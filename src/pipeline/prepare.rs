@@ -17,6 +17,7 @@ use crate::fault::{Fault, patiently};
 use crate::queue::LaneId;
 use crate::sink::indices::rebuild_alias;
 use crate::sink::search;
+use crate::source::cascade::cascades_into;
 use crate::source::position::Point;
 use crate::source::server::Cascade;
 use crate::state::{LaneRecord, Rebuild, Sweep, put};
@@ -58,18 +59,6 @@ struct Seen {
     mappings: Option<Value>,
     alias: Option<Arc<str>>,
     blank: Option<bool>,
-}
-
-/// The foreign keys through which a change can reach the table, however many steps away.
-pub fn cascades_into(table: &TableName, all: &[Cascade]) -> Vec<Cascade> {
-    let mut found: Vec<Cascade> = Vec::new();
-    let reaches =
-        |key: &Cascade, found: &[Cascade]| key.child == *table || found.iter().any(|near| near.parent == key.child);
-    while let Some(key) = all.iter().find(|key| reaches(key, &found) && !found.contains(key)) {
-        found.push(key.clone());
-    }
-    found.sort();
-    found
 }
 
 impl Drafter<'_> {
@@ -133,7 +122,7 @@ impl Drafter<'_> {
             }
         };
         let (id_prefix, unsigned_long) = (&pipeline.settings.id_prefix, pipeline.unsigned_long);
-        let target = Target { id_prefix, merged, existing: seen.mappings.as_ref(), unsigned_long };
+        let target = Target { id_prefix, merged, existing: seen.mappings.as_ref(), siblings: &[], unsigned_long };
         let plan = Arc::new(Plan::compile(Arc::new(layout), &rule, target)?);
         let mut mappings = seen.mappings.clone().unwrap_or_else(|| json!({ "dynamic": false }));
         for (field, mapping) in plan.missing_properties() {

@@ -160,7 +160,7 @@ impl Request {
                     None => self.body.delete(&address),
                     Some(row) => {
                         self.body.index(&address);
-                        if let Err(flaw) = row.write(&mut self.body.lines) {
+                        if let Err(flaw) = row.write(place.index.as_deref(), &mut self.body.lines) {
                             self.body.lines.truncate(before);
                             self.set_back(number, Setback::new(Failure::Rendering, "unreadable_row", flaw.to_string()));
                             continue;

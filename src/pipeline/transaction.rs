@@ -66,7 +66,7 @@ struct Route {
     passed_over: Vec<LaneId>,
     misfits: Vec<(LaneId, String)>,
     /// The lanes that a cascade from this table reaches: whether on delete, and on an update of which columns.
-    children: Vec<(LaneId, bool, Vec<usize>)>,
+    children: Vec<(LaneId, crate::source::server::Cascade)>,
     map: Option<TableMap>,
 }
 
@@ -129,7 +129,7 @@ impl<'a> Stager<'a> {
         let mut route = Route::default();
         for (id, lane) in ledger.lanes.iter().enumerate() {
             let cascades = lane.design.iter().flat_map(|design| &design.cascades).filter(|key| key.parent == *table);
-            route.children.extend(cascades.map(|key| (id, key.on_delete, key.on_update.clone())));
+            route.children.extend(cascades.map(|key| (id, key.clone())));
         }
         let lanes = ledger.by_table.get(table).cloned().unwrap_or_default();
         if lanes.is_empty() && route.children.is_empty() {
@@ -174,15 +174,8 @@ impl<'a> Stager<'a> {
         staged.updates += if matches!(kind, RowsKind::Update | RowsKind::PartialUpdate) { seen } else { 0 };
         staged.passed_over.extend(&route.passed_over);
         staged.misfits.extend(route.misfits.iter().cloned());
-        for (lane, on_delete, on_update) in &route.children {
-            let changes_key = |map: &TableMap| map.changes_columns(kind, rows, on_update).unwrap_or(true);
-            let cascades = match kind {
-                RowsKind::Write => false,
-                RowsKind::Delete => *on_delete,
-                _ if on_update.is_empty() => false,
-                _ => on_update.contains(&usize::MAX) || route.map.as_ref().is_none_or(changes_key),
-            };
-            staged.tables.extend(cascades.then_some(*lane));
+        for (lane, cascade) in &route.children {
+            staged.tables.extend(cascade.is_fired_by(route.map.as_ref(), kind, rows).then_some(*lane));
         }
         if staged.bytes > self.most_bytes {
             self.drop_largest();

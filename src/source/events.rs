@@ -28,11 +28,16 @@ pub enum Entry<'a> {
     Idle,
     /// The position is complete for the start of its file.
     FileStart,
+    /// The position's file ended with neither a Rotate nor a Stop event, so the server crashed. It may have lost
+    /// transactions that it had logged. The position moves to the next file after this.
+    Crash,
     /// The time is that of the commit, in microseconds by the server's clock.
     Begin {
         gtid: Option<&'a Gtid>,
         committed_at: u64,
     },
+    /// The id of the MySQL connection that made the open transaction. MariaDB logs none.
+    Connection(u32),
     TableMap(&'a [u8]),
     Rows {
         table_id: u64,
@@ -74,13 +79,22 @@ pub struct Events {
     /// Where the last event ended.
     offset: u64,
     next_file: Option<Arc<str>>,
+    /// Whether the last event was a Rotate or a Stop, with which a server closes a file.
+    is_file_closed: bool,
     checksummed: bool,
     transaction: Option<Transaction>,
 }
 
 impl Events {
     pub fn new(position: Position) -> Self {
-        Self { offset: position.point.offset, position, next_file: None, checksummed: false, transaction: None }
+        Self {
+            offset: position.point.offset,
+            position,
+            next_file: None,
+            is_file_closed: false,
+            checksummed: false,
+            transaction: None,
+        }
     }
 
     pub fn position(&self) -> &Position {
@@ -130,6 +144,7 @@ impl Events {
             _ => {}
         }
         if !artificial {
+            self.is_file_closed = matches!(header.kind, ROTATE | STOP);
             // Headers hold only the low 32 bits, and one transaction can carry a file past 4 GiB.
             self.offset += u64::from(header.end.wrapping_sub(self.offset as u32));
         }
@@ -144,6 +159,9 @@ impl Events {
     fn enter_file(&mut self, created: u32, visit: &mut impl Visit) -> Result<()> {
         if let Some(file) = self.next_file.take() {
             self.abandon_transaction(visit)?;
+            if !std::mem::take(&mut self.is_file_closed) {
+                visit(Entry::Crash, &self.position)?;
+            }
             self.offset = FILE_START;
             self.position.point.file = file;
         } else if self.position.created.is_some_and(|known| known != created) {
@@ -162,7 +180,13 @@ impl Events {
                 let gtid = self.transaction.insert(transaction).gtid.as_ref();
                 visit(Entry::Begin { gtid, committed_at }, &self.position)
             }
-            QUERY | EXECUTE_LOAD_QUERY | MARIA_COMPRESSED_QUERY => self.statement(query(header.kind, body)?, visit),
+            QUERY | EXECUTE_LOAD_QUERY | MARIA_COMPRESSED_QUERY => {
+                let (connection, statement) = query(header.kind, body)?;
+                if matches!(statement, Statement::Begin | Statement::XaStart(_)) {
+                    visit(Entry::Connection(connection), &self.position)?;
+                }
+                self.statement(statement, visit)
+            }
             TABLE_MAP => visit(Entry::TableMap(body), &self.position),
             XID => self.end(Ending::Commit, visit),
             XA_PREPARE if body.first() == Some(&1) => self.end(Ending::Commit, visit),

@@ -157,7 +157,10 @@ fn read_packet(socket: &mut impl Read, packet: &mut Vec<u8>) -> io::Result<()> {
 async fn open_async(mut conn: Conn, request: BinlogStreamRequest<'_>, account: &str) -> Result<BinlogStream> {
     let open = async {
         let period = HEARTBEAT.as_nanos();
-        conn.query_drop(format!("SET @master_heartbeat_period = {period}, @mariadb_slave_capability = 4")).await?;
+        // The link holds no lock, so the server may wait longer for it than for our other connections.
+        let patience = "net_write_timeout = CAST(GREATEST(@@global.net_write_timeout, 60) AS UNSIGNED)";
+        conn.query_drop(format!("SET @master_heartbeat_period = {period}, @mariadb_slave_capability = 4, {patience}"))
+            .await?;
         conn.get_binlog_stream(request).await
     };
     timeout(CONNECT_TIMEOUT, open).await.context("cannot open the replica link")?.map_err(|e| async_refusal(account, e))

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use tokio::runtime::Handle;
 
 use super::events::{Entry, Events, Visit};
 use super::link::{Link, Reach};
@@ -18,9 +19,10 @@ pub struct Log {
 
 impl Log {
     pub fn open(server: &Server, from: &Position) -> Result<Self> {
-        // A dump request holds only 32 bits of offset, so a position past 4 GiB is reached by reading up to it.
+        // Two kinds of position are reached by reading their file from its start. A dump request holds only 32 bits
+        // of offset. And at the end of an old file, only the event before the position shows whether MySQL crashed.
         let mut start = from.clone();
-        if from.point.offset > u32::MAX.into() {
+        if from.point.offset > u32::MAX.into() || ends_old_file(server, &from.point)? {
             start.point.offset = FILE_START;
         }
         let mut log = Self { link: Link::open(server, &start.point, Reach::Onward)?, events: Events::new(start) };
@@ -56,6 +58,12 @@ impl Log {
         }
         Ok(())
     }
+}
+
+fn ends_old_file(server: &Server, point: &Point) -> Result<bool> {
+    let mut files = Handle::current().block_on(server.log_files())?;
+    files.0.pop();
+    Ok(files.size_of(&point.file) == Some(point.offset))
 }
 
 /// An event that has arrived. Waiting and decoding are apart so that each can be timed.

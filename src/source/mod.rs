@@ -1,5 +1,6 @@
 //! Everything that is read from MySQL: the binlog, layouts and rows.
 
+pub mod cascade;
 mod compressed;
 pub mod events;
 pub mod gtid;
@@ -11,4 +12,6 @@ pub mod schema;
 pub mod server;
 mod session;
 pub mod statement;
+mod variables;
+mod visibility;
 mod wire;

@@ -5,45 +5,80 @@ mod column_type;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use mysql_async::Conn;
-use mysql_async::prelude::Queryable;
+use anyhow::{Result, bail};
 
 pub use self::charsets::Charsets;
+use super::server::is_lock_timeout;
+use super::session::{Session, about_table};
 use crate::document::{Column, KeyPart, Kind, Layout, UniqueKey};
 use crate::fault::Fault;
 use crate::table::{TableName, quote_identifier};
 
-const TABLE: &str = "SELECT table_type, table_rows, avg_row_length, VERSION() FROM information_schema.tables \
-    WHERE table_schema = ? AND table_name = ?";
-const COLUMNS: &str = "SELECT ordinal_position, column_name, column_type, is_nullable, character_octet_length, \
-    character_set_name, collation_name, generation_expression, column_key FROM information_schema.columns \
-    WHERE table_schema = ? AND table_name = ?";
-const UNIQUE_KEYS: &str = "SELECT index_name, seq_in_index, column_name, collation, index_type \
-    FROM information_schema.statistics WHERE table_schema = ? AND table_name = ? AND non_unique = 0";
+const COLUMNS: &str = "ordinal_position, column_name, column_type, is_nullable, character_octet_length, \
+    character_set_name, collation_name, generation_expression, column_key";
+const KEYS: &str = "index_name, seq_in_index, column_name, collation, index_type";
 
-type TableRow = (String, Option<u64>, Option<u64>, String);
 type ColumnRow = (u64, String, Vec<u8>, String, Option<u64>, Option<String>, Option<String>, Option<Vec<u8>>, String);
 type KeyRow = (String, u64, Option<String>, Option<String>, String);
 
-/// `None` if there is no such table, or it is a view. The caller holds the table's metadata lock.
-pub async fn load(conn: &mut Conn, table: &TableName, charsets: &Charsets) -> Result<Option<Layout>> {
-    let names = (&table.database, &table.table);
-    let found: Option<TableRow> = conn.exec_first(TABLE, names).await?;
-    let Some((table_type, rows, row_bytes, version)) = found.filter(|row| !row.0.contains("VIEW")) else {
-        return Ok(None);
+/// One table's rows in `information_schema`.
+#[derive(PartialEq)]
+struct Definition {
+    table_type: Option<String>,
+    columns: Vec<ColumnRow>,
+    unique_keys: Vec<KeyRow>,
+}
+
+impl Definition {
+    async fn read(session: &mut Session<'_>, table: &TableName) -> Result<Self> {
+        let table_type = session.query(&about_table("table_type", "tables", table)).await?.pop();
+        let mut columns = session.query(&about_table(COLUMNS, "columns", table)).await?;
+        let mut unique_keys = session.query(&(about_table(KEYS, "statistics", table) + " AND non_unique = 0")).await?;
+        columns.sort();
+        unique_keys.sort();
+        Ok(Self { table_type, columns, unique_keys })
+    }
+}
+
+/// `None` if there is no such table, or it is a view. The caller holds the table's metadata lock, and adds the charsets.
+pub async fn load(session: &mut Session<'_>, table: &TableName) -> Result<Option<Layout>> {
+    let definition = Definition::read(session, table).await?;
+    to_layout(session, table, definition).await
+}
+
+/// Like [`load`] for a caller that holds no lock. DDL can then come between two queries, so it reads everything twice.
+pub async fn load_without_lock(session: &mut Session<'_>, table: &TableName) -> Result<Option<Layout>> {
+    let mut definition = Definition::read(session, table).await?;
+    for _ in 0..5 {
+        if std::mem::replace(&mut definition, Definition::read(session, table).await?) == definition {
+            return to_layout(session, table, definition).await;
+        }
+    }
+    bail!("the definition of {table} keeps changing")
+}
+
+/// The number of rows and their average size, or zeros if the server would have to wait for a lock to tell.
+async fn estimates(session: &mut Session<'_>, table: &TableName) -> Result<(u64, u64)> {
+    let sql = about_table("table_rows, avg_row_length", "tables", table);
+    let (rows, row_bytes): (Option<u64>, Option<u64>) = match session.query(&sql).await {
+        Err(error) if is_lock_timeout(&error) => (None, None),
+        found => found?.pop().unwrap_or_default(),
     };
+    Ok((rows.unwrap_or(0), row_bytes.unwrap_or(0)))
+}
+
+async fn to_layout(session: &mut Session<'_>, table: &TableName, definition: Definition) -> Result<Option<Layout>> {
+    let Definition { table_type, columns: mut listed, unique_keys: mut key_rows } = definition;
+    let Some(table_type) = table_type.filter(|name| !name.contains("VIEW")) else { return Ok(None) };
+    let (estimated_rows, estimated_row_bytes) = estimates(session, table).await?;
     let mut layout = Layout {
         name: table.clone(),
         columns: Vec::new(),
         keys: Vec::new(),
         versioned: table_type == "SYSTEM VERSIONED",
-        estimated_rows: rows.unwrap_or(0),
-        estimated_row_bytes: row_bytes.unwrap_or(0),
+        estimated_rows,
+        estimated_row_bytes,
     };
-    let mut listed: Vec<ColumnRow> = conn.exec(COLUMNS, names).await?;
-    let mut key_rows: Vec<KeyRow> = conn.exec(UNIQUE_KEYS, names).await?;
-    listed.sort();
     if listed.first().is_some_and(|row| row.0 == 2) && !key_rows.iter().any(|row| row.0 == "PRIMARY") {
         // A server may be set to hide the primary key that it generated, which is always the same first column.
         listed.insert(
@@ -60,21 +95,11 @@ pub async fn load(conn: &mut Conn, table: &TableName, charsets: &Charsets) -> Re
     for row in listed {
         layout.columns.push(column(row));
     }
-    fill_charsets(conn, &mut layout, charsets).await?;
-    if version.contains("MariaDB") {
-        mark_json(conn, &mut layout).await?;
+    if session.identity.mariadb {
+        mark_json(session, &mut layout).await?;
     }
     layout.keys = usable_keys(&layout, key_rows, &primary);
     Ok(Some(layout))
-}
-
-pub async fn fill_charsets(conn: &mut Conn, layout: &mut Layout, charsets: &Charsets) -> Result<()> {
-    for Column { kind, collation, .. } in &mut layout.columns {
-        if let (Kind::Text(charset) | Kind::JsonText(charset), Some((name, _))) = (kind, collation) {
-            *charset = charsets.get(conn, name).await?;
-        }
-    }
-    Ok(())
 }
 
 fn column(row: ColumnRow) -> Column {
@@ -92,13 +117,13 @@ fn column(row: ColumnRow) -> Column {
 }
 
 /// MariaDB's JSON is LONGTEXT with a check, and SHOW CREATE TABLE shows checks to an account that can only read.
-async fn mark_json(conn: &mut Conn, layout: &mut Layout) -> Result<()> {
+async fn mark_json(session: &mut Session<'_>, layout: &mut Layout) -> Result<()> {
     let is_candidate = |column: &Column| column.sql_type.starts_with("longtext");
     if !layout.columns.iter().any(is_candidate) {
         return Ok(());
     }
     let shown: Option<(Vec<u8>, Vec<u8>)> =
-        conn.query_first(format!("SHOW CREATE TABLE {}", layout.name.quoted())).await?;
+        session.query(&format!("SHOW CREATE TABLE {}", layout.name.quoted())).await?.pop();
     let definition = shown.map(|(_, text)| String::from_utf8_lossy(&text).into_owned()).unwrap_or_default();
     for column in layout.columns.iter_mut().filter(|column| is_candidate(column)) {
         if let Kind::Text(charset) = &column.kind

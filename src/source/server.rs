@@ -1,40 +1,35 @@
-//! The questions that are put to MySQL in SQL. Nothing here writes or takes more than a SELECT's locks.
+//! The SQL queries that we send to MySQL. None of them writes, or takes more locks than a plain SELECT.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use mysql_async::prelude::Queryable;
-use mysql_async::{Row, Value};
+use anyhow::{Context, Result, bail, ensure};
+use mysql_async::prelude::{Protocol, Queryable};
+use mysql_async::{QueryResult, Row, Value};
 use tokio::time::timeout;
 
-use super::gtid::GtidSet;
-use super::position::{Point, Position, file_number};
+pub use super::cascade::Cascade;
+use super::position::{Point, file_number};
 use super::schema::{self, Charsets};
-use super::session::{Pool, Session, binlog_off};
+use super::session::{CLIENT_ZONE, Connection, Pool, Session, binlog_off, error_code};
+pub use super::variables::Variables;
 use crate::config::MysqlUrl;
 use crate::document::{Change, Layout, Plan};
-use crate::fault::Fault;
 use crate::table::TableName;
 
 const ROW_TIMEOUT: Duration = Duration::from_secs(60);
+/// How much of an unwanted result is read to keep its connection. Past this, a new connection costs less.
+const MOST_DISCARDED_BYTES: usize = 256 << 10;
+
+const UNKNOWN_DATABASE: u16 = 1049;
+const NO_SUCH_TABLE: u16 = 1146;
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
+const TOO_MANY_PREPARED_STATEMENTS: u16 = 1461;
+
+const CLOCK: &str = "CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS UNSIGNED)";
 
 pub struct Server {
     pub(super) pool: Pool,
     charsets: Charsets,
-}
-
-/// The global variables that bear on replication.
-pub struct Variables(HashMap<String, String>);
-
-/// A foreign key under which a change of the parent changes the child, with nothing in the log to show it.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
-pub struct Cascade {
-    pub parent: TableName,
-    pub child: TableName,
-    pub on_delete: bool,
-    /// The parent's columns whose update reaches the child, counted from 0.
-    pub on_update: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -64,13 +59,6 @@ impl Server {
         self.pool.forget_idle();
     }
 
-    pub async fn variables(&self) -> Result<Variables> {
-        let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE '%binlog%' OR Variable_name LIKE 'gtid%' \
-                   OR Variable_name IN ('log_bin', 'log_slave_updates', 'log_replica_updates', 'lower_case_table_names')";
-        let pairs: Vec<(String, Option<String>)> = self.pool.session().await?.query(sql).await?;
-        Ok(Variables(pairs.into_iter().map(|(name, value)| (name, value.unwrap_or_default())).collect()))
-    }
-
     /// The end of the log.
     pub async fn head(&self) -> Result<Point> {
         head(&mut self.pool.session().await?).await
@@ -78,7 +66,13 @@ impl Server {
 
     /// The server's clock, in microseconds since 1970.
     pub async fn now(&self) -> Result<u64> {
-        self.pool.session().await?.one("SELECT CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS UNSIGNED)").await
+        self.pool.session().await?.one(&format!("SELECT {CLOCK}")).await
+    }
+
+    /// [`Self::now`], and whether a crash of the server keeps every transaction that it has logged.
+    pub async fn pulse(&self) -> Result<(u64, bool)> {
+        let is_durable = "@@global.sync_binlog = 1 AND @@global.innodb_flush_log_at_trx_commit = 1";
+        self.pool.session().await?.one(&format!("SELECT {CLOCK}, {is_durable}")).await
     }
 
     pub async fn log_files(&self) -> Result<LogFiles> {
@@ -96,6 +90,7 @@ impl Server {
         Ok(match session.identity.mariadb {
             // MariaDB keeps the replica's status behind a further grant.
             true => session.query::<(String, String)>(running).await?.iter().any(|(_, value)| value == "ON"),
+            false if session.identity.version < (8, 0, 22) => !session.rows("SHOW SLAVE STATUS").await?.is_empty(),
             false => !session.rows("SHOW REPLICA STATUS").await?.is_empty(),
         })
     }
@@ -120,107 +115,126 @@ impl Server {
     ///
     /// DDL is logged before the dictionary shows it, but keeps its metadata lock until then. So under the lock that
     /// any SELECT takes, the dictionary and the log agree.
+    ///
+    /// It waits a second for that lock, and then fails with an error for which [`is_lock_timeout`] holds.
     pub async fn layout(&self, table: &TableName) -> Result<(Option<Layout>, Point)> {
         let mut session = self.pool.session().await?;
-        session.in_transaction = true;
-        session.rows("BEGIN").await?;
+        session.begin().await?;
         let before = head(&mut session).await?;
         let found = match session.rows(&format!("SELECT * FROM {} LIMIT 0", table.quoted())).await {
-            Err(error) if is_missing_table(&error) => (None, before),
+            Ok(_) => Ok((schema::load(&mut session, table).await?, head(&mut session).await?)),
+            Err(error) if matches!(error_code(&error), Some(UNKNOWN_DATABASE | NO_SUCH_TABLE)) => Ok((None, before)),
+            Err(error) if error_code(&error).is_some() => Err(error),
             Err(error) => return Err(error),
-            Ok(_) => {
-                let mut conn = session.take()?;
-                let layout = timeout(ROW_TIMEOUT, schema::load(&mut conn, table, &self.charsets)).await??;
-                session.put_back(conn);
-                (layout, head(&mut session).await?)
-            }
         };
-        session.rows("COMMIT").await?;
-        session.in_transaction = false;
-        Ok(found)
+        session.commit().await?;
+        let (mut layout, point) = found?;
+        if let Some(layout) = &mut layout {
+            self.charsets.fill(&mut session, layout).await?;
+        }
+        Ok((layout, point))
     }
 
-    /// Makes a layout that was stored whole again.
+    /// The table's present layout, even under LOCK TABLES. It is not tied to a point of the log.
+    pub async fn layout_without_lock(&self, table: &TableName) -> Result<Option<Layout>> {
+        let mut session = self.pool.session().await?;
+        let mut layout = schema::load_without_lock(&mut session, table).await?;
+        if let Some(layout) = &mut layout {
+            self.charsets.fill(&mut session, layout).await?;
+        }
+        Ok(layout)
+    }
+
+    /// Adds the charsets, which a stored layout leaves out.
     pub async fn revive(&self, layout: &mut Layout) -> Result<()> {
-        let mut session = self.pool.session().await?;
-        let mut conn = session.take()?;
-        timeout(ROW_TIMEOUT, schema::fill_charsets(&mut conn, layout, &self.charsets)).await??;
-        session.put_back(conn);
-        Ok(())
+        self.charsets.fill(&mut self.pool.session().await?, layout).await
     }
 
-    pub async fn cascades(&self) -> Result<Vec<Cascade>> {
-        type Key = (String, String, String, String, String, bool, bool);
-        let mut session = self.pool.session().await?;
-        let keys: Vec<Key> = session
-            .query(
-                "SELECT k.referenced_table_schema, k.referenced_table_name, k.referenced_column_name, \
-                   k.table_schema, k.table_name, \
-                   COALESCE(r.delete_rule, '') NOT IN ('RESTRICT', 'NO ACTION'), \
-                   COALESCE(r.update_rule, '') NOT IN ('RESTRICT', 'NO ACTION') \
-                 FROM information_schema.key_column_usage k LEFT JOIN information_schema.referential_constraints r \
-                   ON r.constraint_schema = k.constraint_schema AND r.constraint_name = k.constraint_name \
-                 WHERE k.referenced_table_name IS NOT NULL",
-            )
-            .await?;
-        let mut cascades = Vec::new();
-        for (parent_database, parent, column, database, child, on_delete, updates) in keys {
-            let (parent, child) = (TableName::new(parent_database, parent), TableName::new(database, child));
-            let mut on_update = Vec::new();
-            if updates {
-                // A parent that cannot be seen has every update taken for one of the key.
-                let shown = session.rows(&format!("SHOW COLUMNS FROM {}", parent.quoted())).await.unwrap_or_default();
-                let is_key = |row: &Row| row.get::<String, _>(0).is_some_and(|name| name.eq_ignore_ascii_case(&column));
-                on_update.push(shown.iter().position(is_key).unwrap_or(usize::MAX));
-            }
-            if on_delete || updates {
-                cascades.push(Cascade { parent, child, on_delete, on_update });
-            }
-        }
-        Ok(cascades)
-    }
-
-    /// Whether a SELECT now sees every transaction before `position`. The log is written before a commit shows.
-    ///
-    /// `commits_since` counts transactions that are already known to follow it. Commits show in the log's order, so
-    /// if no more than that many are under way, all of those follow it too.
-    pub async fn shows(&self, position: &Position, commits_since: u64) -> Result<bool> {
-        let mut session = self.pool.session().await?;
-        if session.identity.server != position.point.server {
-            self.reconnect();
-            session.take()?;
-            anyhow::bail!("another server has taken MySQL's address");
-        }
-        if session.identity.mariadb {
-            let status: Vec<(String, String)> = session.query("SHOW STATUS LIKE 'binlog_snapshot_%'").await?;
-            let [(_, file), (_, offset)] = status.try_into().ok().context("MariaDB gave no snapshot position")?;
-            let shown = Point { file: file.into(), offset: offset.parse()?, ..position.point.clone() };
-            return Ok(shown.reaches(&position.point));
-        }
-        let anonymous = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'";
-        let (_, under_way): (String, u64) = session.one(anonymous).await?;
-        let executed = format!("SELECT GTID_SUBSET('{}', @@global.gtid_executed)", position.gtids);
-        Ok(under_way <= commits_since && (position.gtids.is_empty() || session.one(&executed).await?))
-    }
-
-    /// Runs one of the plan's statements. It is prepared, because the text protocol rounds FLOAT.
+    /// Runs one of the plan's statements. It waits a second for the table's metadata lock, as [`Self::layout`] does.
     pub async fn select(&self, plan: &Plan, query: (String, Vec<Value>), most_bytes: usize) -> Result<Selected> {
         let mut session = self.pool.session().await?;
-        let mut conn = session.take()?;
-        let (mut changes, mut bytes, mut whole, mut scratch) = (Vec::new(), 0, true, Vec::new());
-        let rows = timeout(ROW_TIMEOUT, conn.exec_iter(query.0, query.1)).await?;
-        let mut rows = rows.map_err(|error| session.explain(error))?;
-        while let Some(row) = timeout(ROW_TIMEOUT, rows.next()).await?? {
-            whole &= bytes < most_bytes;
-            if whole {
-                let change = plan.read_row(row, &mut scratch)?;
-                bytes += size_of::<Change>() + change.row.as_ref().map_or(0, |row| row.size());
-                changes.push(change);
-            }
+        if plan.reads_in_client_zone() {
+            session.rows(&format!("SET time_zone = {CLIENT_ZONE}")).await?;
         }
-        session.put_back(conn);
+        let mut conn = session.take()?;
+        let mut reader = RowReader { plan, most_bytes, changes: Vec::new(), bytes: 0, whole: true };
+        let is_drained = reader.run(&mut conn, query).await.map_err(|error| match error.downcast() {
+            Ok(error) => session.explain(error),
+            Err(error) => error,
+        })?;
+        if is_drained {
+            session.put_back(conn);
+            if plan.reads_in_client_zone() {
+                session.rows("SET time_zone = '+00:00'").await?;
+            }
+        } else {
+            let server = session.identity.server.clone();
+            drop((conn, session));
+            session = self.pool.session().await?;
+            self.require_server(&mut session, &server)?;
+        }
+        let RowReader { changes, bytes, whole, .. } = reader;
         Ok(Selected { changes, bytes, whole, head: head(&mut session).await? })
     }
+
+    /// Fails, and closes the connections, if the session has reached another server than this one.
+    pub(super) fn require_server(&self, session: &mut Session<'_>, server: &str) -> Result<()> {
+        if *session.identity.server != *server {
+            self.reconnect();
+            session.take()?;
+            bail!("another server has taken MySQL's address");
+        }
+        Ok(())
+    }
+}
+
+/// Turns the rows of one SELECT into documents, up to a limit of bytes.
+struct RowReader<'a> {
+    plan: &'a Plan,
+    most_bytes: usize,
+    changes: Vec<Change>,
+    bytes: usize,
+    whole: bool,
+}
+
+impl RowReader<'_> {
+    /// Returns whether the result was read to its end. If not, the connection cannot be used again.
+    async fn run(&mut self, conn: &mut Connection, (sql, parameters): (String, Vec<Value>)) -> Result<bool> {
+        match timeout(ROW_TIMEOUT, conn.prep(sql.as_str())).await? {
+            // The limit is for the whole server, and no session can raise it.
+            Err(mysql_async::Error::Server(refusal)) if refusal.code == TOO_MANY_PREPARED_STATEMENTS => {
+                let text = self.plan.unprepared(&sql, &parameters);
+                self.read(timeout(ROW_TIMEOUT, conn.query_iter(text)).await??, true).await
+            }
+            statement => self.read(timeout(ROW_TIMEOUT, conn.exec_iter(statement?, parameters)).await??, false).await,
+        }
+    }
+
+    async fn read(&mut self, mut rows: QueryResult<'_, '_, impl Protocol>, is_text: bool) -> Result<bool> {
+        let (mut discarded_bytes, mut scratch) = (0, Vec::new());
+        while let Some(mut row) = timeout(ROW_TIMEOUT, rows.next()).await?? {
+            self.whole &= self.bytes < self.most_bytes;
+            if self.whole {
+                if is_text {
+                    self.plan.parse_text_row(&mut row);
+                }
+                let change = self.plan.read_row(row, &mut scratch)?;
+                self.bytes += size_of::<Change>() + change.row.as_ref().map_or(0, |row| row.size());
+                self.changes.push(change);
+            } else {
+                discarded_bytes += row.unwrap().iter().map(Value::bin_len).sum::<u64>() as usize;
+                if discarded_bytes > MOST_DISCARDED_BYTES {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Whether a query gave up because another connection holds a lock on the table.
+pub fn is_lock_timeout(error: &anyhow::Error) -> bool {
+    error_code(error) == Some(LOCK_WAIT_TIMEOUT)
 }
 
 async fn log_status(session: &mut Session<'_>) -> Result<Row> {
@@ -237,55 +251,6 @@ async fn head(session: &mut Session<'_>) -> Result<Point> {
 fn file_and_offset(row: &Row) -> Result<(String, u64)> {
     let cells = row.get_opt(0).and_then(Result::ok).zip(row.get_opt(1).and_then(Result::ok));
     cells.context("MySQL gave an unexpected description of its binlog")
-}
-
-fn is_missing_table(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(mysql_async::Error::Server(refusal)) if [1049, 1146].contains(&refusal.code))
-}
-
-impl Variables {
-    /// Empty for a variable that this server does not have.
-    pub fn get(&self, name: &str) -> &str {
-        self.0.get(name).map_or("", String::as_str)
-    }
-
-    pub fn has_gtids(&self) -> bool {
-        self.get("gtid_mode") == "ON" || self.0.contains_key("gtid_binlog_pos")
-    }
-
-    pub fn executed_gtids(&self) -> Result<GtidSet> {
-        [self.get("gtid_executed"), self.get("gtid_binlog_pos")].join(",").parse()
-    }
-
-    pub fn purged_gtids(&self) -> Result<GtidSet> {
-        self.get("gtid_purged").parse()
-    }
-
-    pub fn retention_seconds(&self) -> Option<u64> {
-        self.get("binlog_expire_logs_seconds").parse().ok().filter(|&seconds| seconds > 0)
-    }
-
-    /// The statement that changes a variable, for good where the server can.
-    pub fn set(&self, name: &str, value: &str) -> String {
-        format!("SET {} {name} = {value}", if self.0.contains_key("gtid_binlog_pos") { "GLOBAL" } else { "PERSIST" })
-    }
-
-    /// The settings under which the log cannot be followed.
-    pub fn faults(&self) -> Vec<Fault> {
-        let format = self.get("binlog_format");
-        let mut faults = Vec::new();
-        if self.get("log_bin") != "ON" {
-            faults.push(binlog_off());
-        }
-        if format != "ROW" {
-            faults.push(Fault::new(format!("binlog_format is {format}, not ROW"), self.set("binlog_format", "'ROW'")));
-        }
-        if self.get("binlog_order_commits") == "OFF" && !self.has_gtids() {
-            let cause = "binlog_order_commits is OFF and there are no GTIDs, so a copy cannot tell what it has seen";
-            faults.push(Fault::new(cause, self.set("binlog_order_commits", "ON")));
-        }
-        faults
-    }
 }
 
 impl LogFiles {

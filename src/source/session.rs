@@ -1,18 +1,20 @@
 //! SQL connections: how they are opened, timed and reused.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::FutureExt;
 use mysql_async::prelude::{FromRow, Queryable};
-use mysql_async::{Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts};
+use mysql_async::{Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts, Value};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use crate::config::{MysqlUrl, SslMode};
 use crate::fault::Fault;
-use crate::table::quote_identifier;
+use crate::table::{TableName, quote_identifier};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -20,9 +22,29 @@ const MOST_SESSIONS: usize = 8;
 /// The largest packet that MySQL sends.
 const MAX_PACKET: usize = 1 << 30;
 
+/// A session inherits the global variables and whatever `init_connect` sets. This replaces each setting that could
+/// refuse one of our queries, cut its result short, change its values or keep a lock. The SQL modes that stay decide
+/// the values of virtual columns.
 const SETUP: &str = "SET NAMES utf8mb4; \
-    SET SESSION time_zone = '+00:00', sql_mode = '', autocommit = 1, lock_wait_timeout = 10, sql_select_limit = 18446744073709551615; \
+    SET @binlog2es_zone = NULLIF(@@session.time_zone, @@global.time_zone); \
+    SET SESSION time_zone = '+00:00', \
+      sql_mode = CONCAT_WS(',', \
+        IF(FIND_IN_SET('NO_UNSIGNED_SUBTRACTION', @@sql_mode), 'NO_UNSIGNED_SUBTRACTION', NULL), \
+        IF(FIND_IN_SET('TIME_TRUNCATE_FRACTIONAL', @@sql_mode), 'TIME_TRUNCATE_FRACTIONAL', NULL), \
+        IF(FIND_IN_SET('TIME_ROUND_FRACTIONAL', @@sql_mode), 'TIME_ROUND_FRACTIONAL', NULL)), \
+      completion_type = 'NO_CHAIN', sql_auto_is_null = 0, sql_quote_show_create = 1, sql_buffer_result = 0, \
+      sql_safe_updates = 0, sql_select_limit = 18446744073709551615, \
+      max_join_size = 18446744073709551615, sql_big_selects = 1, \
+      max_sort_length = 32768, sort_buffer_size = 4194304, \
+      lock_wait_timeout = 1, net_write_timeout = 5, net_read_timeout = 30, wait_timeout = 28800 \
+      /*!50709 , max_execution_time = 0, range_optimizer_max_mem_size = 0, timestamp = DEFAULT */ \
+      /*M! , max_statement_time = 0, max_session_mem_used = 9223372036854775807, system_versioning_asof = DEFAULT, \
+        idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0 */; \
+    ROLLBACK; SET SESSION autocommit = 1; \
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY";
+
+/// The time zone that an ordinary client has: the one that `init_connect` set, or else the global one.
+pub const CLIENT_ZONE: &str = "COALESCE(@binlog2es_zone, @@global.time_zone)";
 
 /// What one connection found at the address. After a failover, older connections may still reach another server.
 #[derive(Debug, Clone)]
@@ -35,18 +57,43 @@ pub struct Identity {
     pub account: Arc<str>,
 }
 
+/// A connection that closes its socket when it is dropped. A bare [`Conn`] would first read the rest of its result,
+/// and MySQL would keep the table's metadata lock until then.
+pub struct Connection(Option<Conn>);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // One poll marks it as closed, and is enough for an idle connection to say goodbye.
+        self.0.take().and_then(|conn| conn.disconnect().now_or_never());
+    }
+}
+
+impl Deref for Connection {
+    type Target = Conn;
+
+    fn deref(&self) -> &Conn {
+        self.0.as_ref().expect("only Drop takes it")
+    }
+}
+
+impl DerefMut for Connection {
+    fn deref_mut(&mut self) -> &mut Conn {
+        self.0.as_mut().expect("only Drop takes it")
+    }
+}
+
 pub struct Pool {
     pub url: MysqlUrl,
-    idle: Mutex<Vec<(Conn, Identity)>>,
+    idle: Mutex<Vec<(Connection, Identity)>>,
     permits: Semaphore,
 }
 
 /// A borrowed connection. It goes back to the pool only if all that was asked of it succeeded.
 pub struct Session<'a> {
     pool: &'a Pool,
-    conn: Option<Conn>,
+    conn: Option<Connection>,
     pub identity: Identity,
-    pub in_transaction: bool,
+    in_transaction: bool,
     _permit: SemaphorePermit<'a>,
 }
 
@@ -60,7 +107,7 @@ impl Pool {
         let idle = self.idle.lock().pop();
         let (conn, identity) = match idle {
             Some(idle) => idle,
-            None => self.connect().await?,
+            None => self.connect().await.map(|(conn, identity)| (Connection(Some(conn)), identity))?,
         };
         Ok(Session { pool: self, conn: Some(conn), identity, in_transaction: false, _permit })
     }
@@ -120,6 +167,8 @@ impl Pool {
             .pass(Some(url.password.expose()))
             .prefer_socket(false)
             .max_allowed_packet(Some(MAX_PACKET))
+            // Only so that the library does not query it, before the session's limits are lifted.
+            .wait_timeout(Some(28_800))
             .ssl_opts(encrypted.then_some(tls))
     }
 
@@ -145,12 +194,27 @@ impl Pool {
 
 impl Session<'_> {
     /// The connection, for one use that must end with [`Self::put_back`] if it went well.
-    pub fn take(&mut self) -> Result<Conn> {
+    pub fn take(&mut self) -> Result<Connection> {
         self.conn.take().context("the connection to MySQL was lost")
     }
 
-    pub fn put_back(&mut self, conn: Conn) {
+    pub fn put_back(&mut self, conn: Connection) {
         self.conn = Some(conn);
+    }
+
+    /// A transaction holds metadata locks, and the user's DDL waits for those. So the server is told to close the
+    /// connection if it stays silent for a few seconds. `net_write_timeout` does the same during a SELECT.
+    pub async fn begin(&mut self) -> Result<()> {
+        self.in_transaction = true;
+        self.rows("SET wait_timeout = 5").await?;
+        self.rows("BEGIN").await.map(drop)
+    }
+
+    pub async fn commit(&mut self) -> Result<()> {
+        self.rows("COMMIT").await?;
+        self.rows("SET wait_timeout = 28800").await?;
+        self.in_transaction = false;
+        Ok(())
     }
 
     pub async fn rows(&mut self, sql: &str) -> Result<Vec<Row>> {
@@ -190,6 +254,23 @@ impl Drop for Session<'_> {
             self.pool.idle.lock().push((conn, self.identity.clone()));
         }
     }
+}
+
+/// The number of the error, if the server refused the query.
+pub fn error_code(error: &anyhow::Error) -> Option<u16> {
+    if let Some(Error::Server(refusal)) = error.downcast_ref() { Some(refusal.code) } else { None }
+}
+
+pub fn literal(text: &str) -> String {
+    Value::from(text).as_sql(false)
+}
+
+/// A query for one table's rows in a view of `information_schema`.
+pub fn about_table(select_list: &str, view: &str, table: &TableName) -> String {
+    let (database, table) = (literal(&table.database), literal(&table.table));
+    format!(
+        "SELECT {select_list} FROM information_schema.{view} WHERE table_schema = {database} AND table_name = {table}"
+    )
 }
 
 pub fn missing_grant(account: &str, refusal: &str) -> Fault {

@@ -38,6 +38,10 @@ pub enum Statement {
         tables: Vec<(TableName, Effect)>,
         /// `CREATE TABLE .. START TRANSACTION`: rows and a commit follow.
         opens_transaction: bool,
+        /// It may add a foreign key with CASCADE, SET NULL or SET DEFAULT.
+        adds_cascade: bool,
+        /// It may drop a foreign key of a table that stays. Dropping a whole table shows in `tables` only.
+        drops_constraint: bool,
     },
     DropDatabase(String),
     /// Changes rows without logging them.
@@ -75,8 +79,8 @@ fn read(sql: &[u8], default_database: &str) -> Statement {
     let readings = Readings::of(sql);
     let verdicts = readings.each.iter().map(|tokens| grammar::judge(tokens, readings.are_whole, default_database));
     match verdicts.reduce(more_severe).unwrap_or(Verdict::Unknown) {
-        Verdict::Known(Statement::Ddl { tables, opens_transaction }) => {
-            Statement::Ddl { tables: once_each(tables), opens_transaction }
+        Verdict::Known(Statement::Ddl { tables, opens_transaction, adds_cascade, drops_constraint }) => {
+            Statement::Ddl { tables: once_each(tables), opens_transaction, adds_cascade, drops_constraint }
         }
         Verdict::Known(statement) => statement,
         Verdict::Write => Statement::Write(Mentions::new(sql, &readings, default_database)),
@@ -90,11 +94,15 @@ fn more_severe(one: Verdict, other: Verdict) -> Verdict {
     match (one, other) {
         (one, other) if one == other => one,
         (Known(Harmless), severe) | (severe, Known(Harmless)) => severe,
-        (Known(Ddl { tables, opens_transaction }), Known(Ddl { tables: more, opens_transaction: too }))
-            if opens_transaction == too =>
-        {
-            Known(Ddl { tables: [tables, more].concat(), opens_transaction })
-        }
+        (
+            Known(Ddl { tables, opens_transaction, adds_cascade, drops_constraint }),
+            Known(Ddl { tables: more, opens_transaction: opens, adds_cascade: adds, drops_constraint: drops }),
+        ) if opens_transaction == opens => Known(Ddl {
+            tables: [tables, more].concat(),
+            opens_transaction,
+            adds_cascade: adds_cascade || adds,
+            drops_constraint: drops_constraint || drops,
+        }),
         _ => Verdict::Unknown,
     }
 }

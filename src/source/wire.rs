@@ -81,8 +81,9 @@ pub fn begin(header: &Header, body: &[u8]) -> Option<(Option<Gtid>, bool, u64)> 
     })
 }
 
-pub fn query(kind: u8, body: &[u8]) -> Result<Statement> {
-    let [.., name_length, _, _, low, high] = *body.first_chunk::<13>().context("cut short")?;
+/// The id of the connection that ran the statement, and the statement.
+pub fn query(kind: u8, body: &[u8]) -> Result<(u32, Statement)> {
+    let [a, b, c, d, .., name_length, _, _, low, high] = *body.first_chunk::<13>().context("cut short")?;
     let name_start = if kind == EXECUTE_LOAD_QUERY { 26 } else { 13 } + usize::from(u16::from_le_bytes([low, high]));
     let sql_start = name_start + usize::from(name_length) + 1;
     ensure!(sql_start <= body.len(), "cut short");
@@ -90,7 +91,8 @@ pub fn query(kind: u8, body: &[u8]) -> Result<Statement> {
         MARIA_COMPRESSED_QUERY => Cow::Owned(compressed::inflate_after(body, sql_start)?),
         _ => Cow::Borrowed(body),
     };
-    Ok(classify(&body[sql_start..], &String::from_utf8_lossy(&body[name_start..sql_start - 1])))
+    let database = String::from_utf8_lossy(&body[name_start..sql_start - 1]);
+    Ok((u32::from_le_bytes([a, b, c, d]), classify(&body[sql_start..], &database)))
 }
 
 pub type Rows<'a> = (u64, RowsKind, Cow<'a, [u8]>);

@@ -66,7 +66,7 @@ pub fn read(events: &[Vec<u8>], mariadb: bool) -> Result<Reading> {
                     let Decoded::Change(change) = decoded else { continue };
                     reading.documents.remove(change.key.as_str());
                     if let Some(row) = change.row {
-                        row.write(reading.documents.entry(change.key.into()).or_default())?;
+                        row.write(None, reading.documents.entry(change.key.into()).or_default())?;
                     }
                 }
             }

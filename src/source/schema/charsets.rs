@@ -5,14 +5,13 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use mysql_async::Conn;
-use mysql_async::prelude::Queryable;
 use parking_lot::Mutex;
 
-use crate::document::{Charset, CodeTable};
+use crate::document::{Charset, CodeTable, Column, Kind, Layout};
+use crate::source::session::{Session, literal};
 use crate::table::quote_identifier;
 
-const MAX_LENGTH: &str = "SELECT maxlen FROM information_schema.character_sets WHERE character_set_name = ?";
+const MAX_LENGTH: &str = "SELECT maxlen FROM information_schema.character_sets WHERE character_set_name =";
 
 /// The tables built so far, shared by all layouts.
 #[derive(Default)]
@@ -21,7 +20,17 @@ pub struct Charsets {
 }
 
 impl Charsets {
-    pub(super) async fn get(&self, conn: &mut Conn, name: &str) -> Result<Charset> {
+    /// Gives each text column its charset.
+    pub(in crate::source) async fn fill(&self, session: &mut Session<'_>, layout: &mut Layout) -> Result<()> {
+        for Column { kind, collation, .. } in &mut layout.columns {
+            if let (Kind::Text(charset) | Kind::JsonText(charset), Some((name, _))) = (kind, collation) {
+                *charset = self.get(session, name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn get(&self, session: &mut Session<'_>, name: &str) -> Result<Charset> {
         Ok(match name {
             "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
             "ucs2" => Charset::Ucs2,
@@ -32,7 +41,8 @@ impl Charsets {
                 if let Some(table) = self.tables.lock().get(name) {
                     return Ok(Charset::Table(table.clone()));
                 }
-                let table = Arc::new(build(conn, name).await.with_context(|| format!("reading the charset {name}"))?);
+                let table =
+                    Arc::new(build(session, name).await.with_context(|| format!("reading the charset {name}"))?);
                 self.tables.lock().insert(name.into(), table.clone());
                 Charset::Table(table)
             }
@@ -40,8 +50,8 @@ impl Charsets {
     }
 }
 
-async fn build(conn: &mut Conn, name: &str) -> Result<CodeTable> {
-    let max_length: u64 = conn.exec_first(MAX_LENGTH, (name,)).await?.context("the server does not list it")?;
+async fn build(session: &mut Session<'_>, name: &str) -> Result<CodeTable> {
+    let max_length: u64 = session.one(&format!("{MAX_LENGTH} {}", literal(name))).await?;
     let shapes = [
         vec![0x00..=0xFF],
         vec![0x80..=0xFF, 0x21..=0xFF],
@@ -52,7 +62,7 @@ async fn build(conn: &mut Conn, name: &str) -> Result<CodeTable> {
     ];
     let mut table = CodeTable::new(name);
     for shape in shapes.iter().take(max_length as usize) {
-        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = conn.query(conversions(name, shape)).await?;
+        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query(&conversions(name, shape)).await?;
         for (code, converted) in rows {
             let text = converted.and_then(|bytes| String::from_utf8(bytes).ok());
             table.insert(&code, text.and_then(|text| text.chars().next()).unwrap_or('?'));

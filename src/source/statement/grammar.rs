@@ -133,6 +133,9 @@ fn read_xid(sql: &mut Cursor) -> Option<String> {
 }
 
 fn definition(mut sql: Cursor) -> Option<Statement> {
+    let holds_any = |phrases: &[&str]| phrases.iter().any(|phrase| sql.holds(phrase));
+    let adds_cascade = holds_any(&["ON DELETE CASCADE", "ON DELETE SET", "ON UPDATE CASCADE", "ON UPDATE SET"]);
+    let drops_constraint = holds_any(&["DROP FOREIGN KEY", "DROP CONSTRAINT"]);
     let mut opens_transaction = false;
     let tables =
         if sql.eat_any(&["DROP DATABASE", "DROP SCHEMA", "CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"]) {
@@ -168,7 +171,7 @@ fn definition(mut sql: Cursor) -> Option<Statement> {
         } else {
             return None;
         };
-    Some(Statement::Ddl { tables, opens_transaction })
+    Some(Statement::Ddl { tables, opens_transaction, adds_cascade, drops_constraint })
 }
 
 /// `INDEX name .. ON table`

@@ -7,12 +7,29 @@ fn of(sql: impl AsRef<[u8]>) -> Statement {
 
 fn ddl(names: &[&str], effect: Effect) -> Statement {
     let table = |name: &str| name.split_once('.').map_or(TableName::new("db", name), |(db, t)| TableName::new(db, t));
-    Statement::Ddl { tables: names.iter().map(|name| (table(name), effect)).collect(), opens_transaction: false }
+    let tables = names.iter().map(|name| (table(name), effect)).collect();
+    Statement::Ddl { tables, opens_transaction: false, adds_cascade: false, drops_constraint: false }
+}
+
+#[test]
+fn changes_of_foreign_keys_are_noticed() {
+    for (sql, expected) in [
+        ("ALTER TABLE t ADD FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE", (true, false)),
+        ("CREATE TABLE t (p INT, FOREIGN KEY (p) REFERENCES p (id) on /* ! */ update set null)", (true, false)),
+        ("ALTER TABLE t DROP CONSTRAINT k, ADD p INT REFERENCES p (id) ON DELETE SET DEFAULT", (true, true)),
+        ("ALTER TABLE t DROP FOREIGN KEY k", (false, true)),
+        ("ALTER TABLE t ADD FOREIGN KEY (p) REFERENCES p (id) ON DELETE RESTRICT", (false, false)),
+        ("ALTER TABLE t ADD at TIMESTAMP ON UPDATE NOW() COMMENT 'ON DELETE CASCADE'", (false, false)),
+    ] {
+        let Statement::Ddl { adds_cascade, drops_constraint, .. } = of(sql) else { panic!("{sql}") };
+        assert_eq!((adds_cascade, drops_constraint), expected, "{sql}");
+    }
 }
 
 fn assert_alters(effect: Effect, clauses: &[&str]) {
     for clause in clauses {
-        assert_eq!(of(format!("ALTER TABLE t {clause}")), ddl(&["t"], effect), "{clause}");
+        let Statement::Ddl { tables, .. } = of(format!("ALTER TABLE t {clause}")) else { panic!("{clause}") };
+        assert_eq!(tables, [(TableName::new("db", "t"), effect)], "{clause}");
     }
 }
 
