@@ -1,142 +1,137 @@
-//! The servers, proxies and process of a soak, and the faults that strike them.
+//! The faults of a soak, and how often each one is chosen.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use test_support::ledger::{Ledger, following};
-use test_support::proxy::{IndexFault, IndexProxy, TcpProxy};
-use test_support::{Binlog2es, Case, MySqlServer, OpenSearch, OpenSearchOptions, PATIENCE, Running, Signal};
+use test_support::proxy::IndexFault;
+use test_support::{MySqlServer, Running, Signal};
+
+use crate::await_condition;
+use crate::rig::{REQUEST_TIMEOUT, Rig};
+use crate::tables::LEDGER_ROWS;
 
 pub struct Fault {
     pub name: &'static str,
     weight: usize,
-    strike: Strike,
+    action: Action,
 }
 
-enum Strike {
+enum Action {
     Index(IndexFault),
     /// It is given how long to last. The proxies are healed afterwards.
     Other(fn(&mut Rig, Duration)),
-    /// Ends the process, which is then started again.
-    End(fn(Running)),
+    /// Ends a process, and starts it again.
+    Restart(fn(&mut Rig)),
 }
 
-const fn fault(name: &'static str, weight: usize, strike: Strike) -> Fault {
-    Fault { name, weight, strike }
+use Action::{Index, Other, Restart};
+
+const fn fault(name: &'static str, weight: usize, action: Action) -> Fault {
+    Fault { name, weight, action }
 }
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// The lease lasts 10 s, and a standby needs a moment to notice its end.
+const PAST_THE_LEASE: Duration = Duration::from_secs(14);
 
-static FAULTS: &[Fault] = &[
-    fault("binlog2es killed", 30, Strike::End(|running| drop(running.kill()))),
-    fault("binlog2es stopped", 6, Strike::End(|running| drop(running.stop()))),
-    fault("binlog2es frozen", 8, Strike::Other(Rig::freeze)),
-    fault("binlog2es frozen past its lease", 1, Strike::Other(|rig, _| rig.freeze(Duration::from_secs(12)))),
-    fault("MySQL restarted", 2, Strike::Other(|rig, _| rig.mysql.restart())),
-    fault(
-        "MySQL killed",
-        2,
-        Strike::Other(|rig, _| {
-            rig.mysql.kill();
-            rig.mysql.start();
-        }),
-    ),
-    fault("binlog rotated", 3, Strike::Other(|rig, _| rig.mysql.sql("FLUSH BINARY LOGS"))),
-    fault("OpenSearch restarted", 1, Strike::Other(|rig, _| rig.opensearch.restart())),
-    fault("link cut", 10, Strike::Other(|rig, _| rig.link.cut())),
-    fault(
-        "link silent",
-        2,
-        Strike::Other(|rig, lasting| {
-            rig.link.drop_traffic();
-            sleep(lasting);
-        }),
-    ),
-    fault(
-        "link slow",
-        5,
-        Strike::Other(|rig, lasting| {
-            rig.link.throttle(20_000);
-            sleep(lasting);
-        }),
-    ),
-    fault("request applied late", 6, Strike::Other(Rig::apply_late)),
-    fault("items refused", 8, Strike::Index(IndexFault::RefuseItems(3))),
-    fault("requests refused", 8, Strike::Index(IndexFault::RefuseRequests(429))),
-    fault("index outage", 6, Strike::Index(IndexFault::Outage)),
-    fault("request too large", 4, Strike::Index(IndexFault::SizeLimit(4000))),
-    fault("applied, reported failed", 8, Strike::Index(IndexFault::ApplyThenFail)),
-    fault("web page with status 200", 4, Strike::Index(IndexFault::HtmlPage)),
-    fault("index slow", 4, Strike::Index(IndexFault::Delay(Duration::from_millis(400)))),
+#[rustfmt::skip]
+pub static FAULTS: &[Fault] = &[
+    fault("binlog2es killed", 24, Restart(|rig| restart(rig, ACTIVE, |running| drop(running.kill())))),
+    fault("binlog2es stopped", 6, Restart(|rig| restart(rig, ACTIVE, |running| drop(running.stop())))),
+    fault("binlog2es killed, and the standby takes over", 4, Restart(kill_until_takeover)),
+    fault("standby killed", 3, Restart(|rig| restart(rig, STANDBY, |running| drop(running.kill())))),
+    fault("binlog2es frozen", 8, Other(freeze)),
+    fault("binlog2es frozen past its lease", 2, Other(|rig, _| freeze(rig, PAST_THE_LEASE))),
+    fault("MySQL restarted", 1, Other(|rig, _| rig.databases.restart_primary(MySqlServer::stop))),
+    fault("MySQL killed", 2, Other(|rig, _| rig.databases.restart_primary(MySqlServer::kill))),
+    fault("binlog rotated", 3, Other(|rig, _| rig.databases.primary.sql("FLUSH BINARY LOGS"))),
+    fault("failover, planned", 3, Other(|rig, lasting| rig.databases.fail_over_and_rejoin(lasting, false))),
+    fault("failover, the killed primary rejoins", 2, Other(|rig, lasting| rig.databases.fail_over_and_rejoin(lasting, true))),
+    fault("failover, a commit is lost and the primary replaced", 1, Other(|rig, _| lose_a_commit(rig))),
+    fault("link cut", 10, Other(|rig, _| rig.databases.link.cut())),
+    fault("link silent", 2, Other(|rig, lasting| { rig.databases.link.drop_traffic(); sleep(lasting) })),
+    fault("link slow", 5, Other(|rig, lasting| { rig.databases.link.throttle(20_000); sleep(lasting) })),
+    fault("OpenSearch restarted", 1, Other(|rig, _| rig.opensearch.restart())),
+    fault("index outage", 6, Index(IndexFault::Outage)),
+    fault("index slow", 4, Index(IndexFault::Delay(Duration::from_millis(400)))),
+    fault("items refused", 8, Index(IndexFault::RefuseItems(3))),
+    fault("requests refused", 8, Index(IndexFault::RefuseRequests(429))),
+    fault("request too large", 4, Index(IndexFault::SizeLimit(4000))),
+    fault("web page with status 200", 4, Index(IndexFault::HtmlPage)),
+    fault("request applied late", 6, Other(apply_late)),
+    fault("request applied, reported failed", 8, Index(IndexFault::ApplyThenFail)),
 ];
 
-pub fn choose(random: &mut fastrand::Rng, may_end_the_process: bool) -> &'static Fault {
-    let allowed = FAULTS.iter().filter(|fault| may_end_the_process || !matches!(fault.strike, Strike::End(_)));
-    random.choice(allowed.flat_map(|fault| std::iter::repeat_n(fault, fault.weight)).collect::<Vec<_>>()).unwrap()
+/// Places in [`Rig::by_role`].
+const ACTIVE: usize = 0;
+const STANDBY: usize = 1;
+
+/// By weight. If every candidate restarts a process, `avoid_restarts` has no effect.
+pub fn choose(candidates: &[&'static Fault], random: &mut fastrand::Rng, avoid_restarts: bool) -> &'static Fault {
+    let allowed = candidates.iter().filter(|fault| !(avoid_restarts && matches!(fault.action, Restart(_))));
+    let weighted = Vec::from_iter(allowed.flat_map(|fault| std::iter::repeat_n(fault, fault.weight)));
+    random.choice(weighted).or_else(|| random.choice(candidates)).expect("no fault to choose from")
 }
 
-/// The fields are in the order in which they must be dropped.
-pub struct Rig {
-    running: Option<Running>,
-    /// When the present process started.
-    pub born: Instant,
-    pub binary: Binlog2es,
-    pub ledger: Ledger,
-    link: TcpProxy,
-    index: IndexProxy,
-    mysql: MySqlServer,
-    opensearch: OpenSearch,
-}
-
-impl Rig {
-    pub fn start(rows: u64) -> Self {
-        let (mysql, opensearch) = (MySqlServer::with(&[]), OpenSearchOptions::default().start());
-        let ledger = Ledger::of(Case::between(&mysql, &opensearch), rows);
-        let (link, (index, binary)) = (TcpProxy::start(&mysql.url), ledger.behind_proxy());
-        let binary = binary
-            .set("--mysql", ledger.url_at(link.port))
-            .set("--request-timeout", humantime::format_duration(REQUEST_TIMEOUT))
-            .patience(PATIENCE * 2);
-        Self { running: Some(following(&binary)), born: Instant::now(), binary, ledger, link, index, mysql, opensearch }
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.running.as_ref().unwrap().pid()
-    }
-
+impl Fault {
     /// Returns soon after the fault has ended, so the next one often meets a process that is still recovering.
-    pub fn suffer(&mut self, fault: &Fault, random: &mut fastrand::Rng) {
-        let [lasting, calm] = [300..2500, 300..3000].map(|range| Duration::from_millis(random.u64(range)));
-        match fault.strike {
-            Strike::Index(fault) => {
-                self.index.set(fault);
+    pub fn inject(&self, rig: &mut Rig, random: &mut fastrand::Rng) {
+        let [lasting, pause] = [300..2500, 300..3000].map(|range| Duration::from_millis(random.u64(range)));
+        match self.action {
+            Index(fault) => {
+                rig.index.set(fault);
                 sleep(lasting);
             }
-            Strike::Other(strike) => strike(self, lasting),
-            Strike::End(end) => {
-                end(self.running.take().unwrap());
-                (self.running, self.born) = (Some(self.binary.start()), Instant::now());
-            }
+            Other(action) => action(rig, lasting),
+            Restart(action) => action(rig),
         }
-        self.link.heal();
-        self.index.heal();
-        sleep(calm);
-        assert!(self.running.as_mut().unwrap().is_alive(), "binlog2es exited after: {}", fault.name);
+        rig.databases.link.heal();
+        rig.index.heal();
+        sleep(pause);
+        for instance in &mut rig.instances {
+            assert!(instance.process().is_alive(), "binlog2es exited after: {}", self.name);
+        }
     }
+}
 
-    fn freeze(&mut self, lasting: Duration) {
-        let running = self.running.as_mut().unwrap();
-        running.signal(Signal::SIGSTOP);
-        sleep(lasting);
-        running.signal(Signal::SIGCONT);
-    }
+fn restart(rig: &mut Rig, role: usize, end: fn(Running)) {
+    let instance = &mut rig.by_role()[role];
+    end(instance.take_process());
+    instance.start_again();
+}
 
-    /// The requests arrive after they have timed out and newer ones have been written.
-    fn apply_late(&mut self, lasting: Duration) {
-        self.index.set(IndexFault::Withhold);
-        sleep(Duration::from_millis(300));
-        self.index.heal();
-        sleep(REQUEST_TIMEOUT + lasting);
-        self.index.apply_withheld();
-    }
+fn kill_until_takeover(rig: &mut Rig) {
+    let [active, standby] = rig.by_role();
+    active.take_process().kill();
+    await_condition("the standby to take over", || standby.is_replicating());
+    active.start_again();
+}
+
+fn freeze(rig: &mut Rig, lasting: Duration) {
+    let [active, _] = rig.by_role();
+    active.process().signal(Signal::SIGSTOP);
+    sleep(lasting);
+    active.process().signal(Signal::SIGCONT);
+}
+
+/// The requests arrive after they have timed out and newer ones have been written.
+fn apply_late(rig: &mut Rig, lasting: Duration) {
+    rig.index.set(IndexFault::Withhold);
+    sleep(Duration::from_millis(300));
+    rig.index.heal();
+    sleep(REQUEST_TIMEOUT + lasting);
+    rig.index.apply_withheld();
+}
+
+/// A row reaches the index but not the replica, so its document must go after the failover. The reader does not watch
+/// that row, because here going back is right.
+fn lose_a_commit(rig: &mut Rig) {
+    let Rig { databases, case, .. } = rig;
+    case.mysql = (*databases.primary).clone();
+    let id = LEDGER_ROWS + 1000 + fastrand::u64(..1 << 30);
+    databases.fail_over_and_replace(|| {
+        case.sql(&format!("INSERT INTO ledger (id) VALUES ({id})"));
+        await_condition("the row to be indexed", || {
+            case.cluster.document(&case.index("ledger"), &id.to_string()).is_some()
+        });
+    });
 }

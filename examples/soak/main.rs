@@ -1,74 +1,108 @@
-//! Runs a steady load while faults strike the binary, both servers and the links between them.
+//! Runs a steady load while faults strike two binlog2es processes, the servers and the links between them.
 //!
-//! A reader checks throughout that no document goes back, and the end state is compared with MySQL's SELECT.
+//! A reader checks throughout that no document goes back or vanishes, and at intervals every index is compared with
+//! MySQL's SELECT.
 //!
 //!     cargo build && cargo run --example soak -- --duration 30m --seed 1
 
+mod databases;
 mod faults;
-mod load;
+mod reader;
+mod report;
+mod rig;
+mod tables;
+mod writer;
 
-use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use test_support::{meanwhile, retry};
 
-use faults::Rig;
-use load::{ROWS, Reader, Writer};
-use test_support::meanwhile;
-use test_support::usage::Usage;
+use faults::FAULTS;
+use reader::Reader;
+use report::Report;
+use rig::Rig;
+use writer::Writer;
 
 #[derive(Parser)]
 struct Arguments {
-    /// Fixes the order of the writes and of the faults, though not how the two interleave
+    /// Fixes the random choices of writes and faults, though not how the two interleave
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[arg(long, default_value = "30m")]
     duration: humantime::Duration,
+    /// Use only the faults whose name contains this text. Repeatable
+    #[arg(long, value_name = "TEXT")]
+    fault: Vec<String>,
+    /// Keep each row in its own table
+    #[arg(long)]
+    no_moves: bool,
 }
 
-const SAMPLES: u32 = 20;
+/// The limit on anything that must happen. It only ends a soak that is stuck, so it allows for a very slow machine.
+const PATIENCE: Duration = Duration::from_secs(600);
+const COMPARE_EVERY: Duration = Duration::from_secs(90);
+
+/// Set by a panic on any thread, so that a failed check ends the soak at once.
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 fn main() {
-    let Arguments { seed, duration } = Arguments::parse();
-    let duration = Duration::from(duration);
-    let mut random = fastrand::Rng::with_seed(seed);
-    let mut rig = Rig::start(ROWS);
-    let (mut writer, mut reader) = (Writer::new(&rig.ledger, random.fork()), Reader::new(&rig.ledger));
-    let mut struck: BTreeMap<&str, u32> = BTreeMap::new();
+    let Arguments { seed, duration, fault: wanted, no_moves } = Arguments::parse();
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|text| name.contains(text));
+    let candidates = Vec::from_iter(FAULTS.iter().filter(|fault| is_wanted(fault.name)));
+    if candidates.is_empty() {
+        eprintln!("No fault matches --fault. The faults are:");
+        FAULTS.iter().for_each(|fault| eprintln!("  {}", fault.name));
+        std::process::exit(2);
+    }
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        HAS_FAILED.store(true, Ordering::Relaxed);
+        print_panic(panic);
+    }));
 
-    println!("seed {seed}\n\n  seconds   faults   uptime  memory MiB  open files  store KiB");
+    let (mut rig, mut report, mut random) = (Rig::start(), Report::default(), fastrand::Rng::with_seed(seed));
+    let mut writer = Writer::new(rig.databases.for_writer.clone(), &rig.case.name, random.fork(), !no_moves);
+    let mut reader = Reader::new(&rig.case);
+    println!("seed {seed}\n");
+    Report::print_heading();
+    let (started, mut compared) = (Instant::now(), Instant::now());
     meanwhile(vec![Box::new(|| writer.write()), Box::new(|| reader.read())], || {
-        let (started, mut next_sample) = (Instant::now(), Duration::ZERO);
-        while started.elapsed() < duration {
-            if started.elapsed() >= next_sample {
-                print_sample(&rig, started, struck.values().sum());
-                next_sample = started.elapsed() + duration / SAMPLES;
+        while started.elapsed() < *duration {
+            if compared.elapsed() >= COMPARE_EVERY {
+                rig.assert_equal();
+                report.add_comparison(started.elapsed());
+                compared = Instant::now();
             }
-            // One process lives through the whole second half, so that a leak has time to show.
-            let fault = faults::choose(&mut random, started.elapsed() < duration / 2);
-            rig.suffer(fault, &mut random);
-            *struck.entry(fault.name).or_default() += 1;
+            // Both processes live through the whole second half, so that a leak has time to show.
+            let fault = faults::choose(&candidates, &mut random, started.elapsed() >= *duration / 2);
+            fault.inject(&mut rig, &mut random);
+            let seconds = started.elapsed().as_secs();
+            assert!(
+                !HAS_FAILED.load(Ordering::Relaxed),
+                "failed after {seconds} s; the last fault was: {}",
+                fault.name
+            );
+            report.add_fault(fault, &mut rig);
         }
-        print_sample(&rig, started, struck.values().sum());
     });
 
-    println!();
-    struck.iter().for_each(|(name, count)| println!("{count:9}  {name}"));
-    rig.ledger.assert_settles(&rig.binary);
-    rig.binary.ok(&["verify"]);
-    assert!(reader.advances > 0, "the reader saw no change");
-    println!(
-        "\n{} faults, {} commits. The reader saw documents move on {} times and never go back. The index equals the table.",
-        struck.values().sum::<u32>(),
-        writer.commits,
-        reader.advances,
-    );
+    rig.assert_equal();
+    report.add_comparison(started.elapsed());
+    rig.assert_verified();
+    assert!(reader.changes_seen > 0, "the reader saw no change");
+    report.print_result(&writer.counts, reader.changes_seen);
 }
 
-fn print_sample(rig: &Rig, started: Instant, faults: u32) {
-    let Usage { resident_mib, open_files, .. } = Usage::of(rig.pid()).unwrap_or_default();
-    let files = test_support::ledger::files(&rig.binary.state());
-    let store_kib = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>() / 1024;
-    let (seconds, uptime) = (started.elapsed().as_secs(), rig.born.elapsed().as_secs());
-    println!("{seconds:9}{faults:9}{uptime:9}{resident_mib:12.1}{open_files:12}{store_kib:11}");
+#[track_caller]
+fn await_condition(what: &str, mut condition: impl FnMut() -> bool) {
+    retry(PATIENCE, || {
+        if condition() {
+            return Ok(());
+        }
+        // Some conditions start a process or query a server.
+        std::thread::sleep(Duration::from_millis(200));
+        Err(format!("still waiting for {what}"))
+    });
 }
