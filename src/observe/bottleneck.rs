@@ -1,16 +1,16 @@
-//! Names the stage that holds the pipeline back.
+//! Finds the stage that limits the pipeline's throughput.
 //!
-//! Back pressure runs upstream, so the stages are asked from the last to the first: a reader that waits for MySQL is
-//! the limit only if nothing after it is.
+//! A slow stage also slows the stages before it (back pressure). So the index is checked first, and MySQL is named only
+//! if no later stage is the limit.
 
 use serde::Serialize;
 
 use super::sample::{Interval, Role};
 
-/// Lag below this is the time that a change takes to pass through, not a backlog.
+/// A lag below this is normal latency, not a backlog.
 const KEEPING_UP_SECONDS: f64 = 1.0;
-const SLOW_ANSWER_SECONDS: f64 = 0.5;
-const MORE_CAPACITY: &str =
+const SLOW_RESPONSE_SECONDS: f64 = 0.5;
+const ADD_CAPACITY_ADVICE: &str =
     "Give the cluster more CPU, shards or nodes. More --memory lets a backlog skip more superseded writes.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -41,20 +41,20 @@ pub(super) struct Diagnosis {
     pub next_step: &'static str,
 }
 
-fn found(bottleneck: Bottleneck, evidence: impl Into<String>, next_step: &'static str) -> Diagnosis {
+fn diagnosis(bottleneck: Bottleneck, evidence: impl Into<String>, next_step: &'static str) -> Diagnosis {
     Diagnosis { bottleneck, evidence: format!("{}.", evidence.into().trim_end_matches('.')), next_step }
 }
 
-fn of_the_time(share: f64) -> String {
+fn percent_of_time(share: f64) -> String {
     format!("{:.0}% of the time", share * 100.0)
 }
 
 pub(super) fn diagnose(interval: Interval) -> Diagnosis {
     let now = interval.later;
     match now.role {
-        Role::Stopped => return found(Bottleneck::Idle, "Nothing is running", "Start `binlog2es run`."),
+        Role::Stopped => return diagnosis(Bottleneck::Idle, "Nothing is running", "Start `binlog2es run`."),
         Role::Standby => {
-            return found(
+            return diagnosis(
                 Bottleneck::Idle,
                 "Another process holds the lease",
                 "None: this one takes over if that stops.",
@@ -63,76 +63,84 @@ pub(super) fn diagnose(interval: Interval) -> Diagnosis {
         Role::Active => {}
     }
     if let Some(problem) = &now.index_problem {
-        if let Some(evidence) = refusing(interval) {
-            return found(Bottleneck::Index, evidence, MORE_CAPACITY);
+        if let Some(evidence) = overload_evidence(interval) {
+            return diagnosis(Bottleneck::Index, evidence, ADD_CAPACITY_ADVICE);
         }
         let evidence = format!("The index is not taking writes: {problem}");
-        return found(Bottleneck::Index, evidence, "Check the cluster's health and load. Writing resumes by itself.");
+        return diagnosis(
+            Bottleneck::Index,
+            evidence,
+            "Check the cluster's health and load. Writing resumes by itself.",
+        );
     }
     if let Some(problem) = &now.source_problem {
         let evidence = format!("MySQL cannot be read: {problem}");
-        return found(Bottleneck::Source, evidence, "Check MySQL and the network to it. Reading resumes by itself.");
+        return diagnosis(
+            Bottleneck::Source,
+            evidence,
+            "Check MySQL and the network to it. Reading resumes by itself.",
+        );
     }
     if is_keeping_up(interval) {
-        return found(Bottleneck::Idle, "The index is keeping up with MySQL", "None.");
+        return diagnosis(Bottleneck::Idle, "The index is keeping up with MySQL", "None.");
     }
-    slow_index(interval).unwrap_or_else(|| slow_reader(interval))
+    diagnose_index(interval).unwrap_or_else(|| diagnose_reader(interval))
 }
 
 pub(super) fn is_keeping_up(interval: Interval) -> bool {
     let Interval { earlier, later, length } = interval;
-    // A busy source is always some bytes ahead. It is a backlog if it lasts, and takes over a second to read.
-    let lasting_bytes = if length.is_zero() { 0 } else { earlier.lag_bytes.min(later.lag_bytes) };
+    // A busy source is always a little ahead. That is a backlog only if both samples show over a second of reading.
+    let persistent_lag_bytes = if length.is_zero() { 0 } else { earlier.lag_bytes.min(later.lag_bytes) };
     later.lag_seconds < KEEPING_UP_SECONDS
-        && lasting_bytes as f64 <= interval.rate(|s| s.counts.bytes_read) * KEEPING_UP_SECONDS
+        && persistent_lag_bytes as f64 <= interval.rate(|s| s.counts.bytes_read) * KEEPING_UP_SECONDS
         && later.copies().next().is_none()
 }
 
-fn refusing(interval: Interval) -> Option<String> {
+fn overload_evidence(interval: Interval) -> Option<String> {
     let (refused, requests) = (interval.count(|s| s.counts.refusals), interval.count(|s| s.counts.requests));
     (refused > 0).then(|| format!("The index is overloaded: {refused} of the last {requests} requests met status 429"))
 }
 
-fn slow_index(interval: Interval) -> Option<Diagnosis> {
+fn diagnose_index(interval: Interval) -> Option<Diagnosis> {
     let busy = interval.share(|s| s.index_busy);
     let saturated = interval.share(|s| s.index_saturated);
     let blocked = interval.share(|s| s.reader_blocked);
-    // Little's law: the time in flight is the number in flight over the rate of answers.
+    // Little's law: response time = requests in flight / responses per second.
     let in_flight = busy * interval.later.in_flight.max(1) as f64;
-    let answers_slowly = in_flight >= interval.rate(|s| s.counts.requests) * SLOW_ANSWER_SECONDS;
+    let responds_slowly = in_flight >= interval.rate(|s| s.counts.requests) * SLOW_RESPONSE_SECONDS;
 
-    let evidence = if let Some(evidence) = refusing(interval).filter(|_| busy >= 0.5) {
+    let evidence = if let Some(evidence) = overload_evidence(interval).filter(|_| busy >= 0.5) {
         evidence
     } else if saturated >= 0.5 {
-        format!("Changes waited for the index to take another request {}", of_the_time(saturated))
+        format!("Changes waited for the index to take another request {}", percent_of_time(saturated))
     } else if blocked >= 0.25 {
-        format!("The queue to the index was full {}", of_the_time(blocked))
-    } else if busy >= 0.8 && answers_slowly {
-        format!("The index answers slowly, and had a request open {}", of_the_time(busy))
+        format!("The queue to the index was full {}", percent_of_time(blocked))
+    } else if busy >= 0.8 && responds_slowly {
+        format!("The index answers slowly, and had a request open {}", percent_of_time(busy))
     } else {
         let next_step = "Run `binlog2es check` and apply its remedy.";
-        return interval.later.pause().map(|pause| found(Bottleneck::Index, pause, next_step));
+        return interval.later.pause().map(|pause| diagnosis(Bottleneck::Index, pause, next_step));
     };
-    Some(found(Bottleneck::Index, evidence, MORE_CAPACITY))
+    Some(diagnosis(Bottleneck::Index, evidence, ADD_CAPACITY_ADVICE))
 }
 
-fn slow_reader(interval: Interval) -> Diagnosis {
+fn diagnose_reader(interval: Interval) -> Diagnosis {
     let working = interval.share(|s| s.reader_working);
     let waiting = interval.share(|s| s.reader_waiting);
     let busy = interval.share(|s| s.index_busy);
     if working > waiting {
-        let evidence = format!("The reader was decoding {}, and the index had room", of_the_time(working));
+        let evidence = format!("The reader was decoding {}, and the index had room", percent_of_time(working));
         let next_step = "Give this process a free or faster core, or split the tables between two processes.";
-        found(Bottleneck::Decoding, evidence, next_step)
+        diagnosis(Bottleneck::Decoding, evidence, next_step)
     } else if interval.later.copies().next().is_some() {
         let evidence = "The copy is waiting for rows from MySQL, and the index has room";
-        found(Bottleneck::Source, evidence, "Check MySQL's load, and raise --copy-rate if it is set.")
+        diagnosis(Bottleneck::Source, evidence, "Check MySQL's load, and raise --copy-rate if it is set.")
     } else if interval.later.lag_bytes == 0 && busy >= 0.5 {
-        let evidence = format!("The binlog is read to its end, and the index was busy {}", of_the_time(busy));
-        found(Bottleneck::Index, evidence, "Check the cluster's load if the lag does not fall.")
+        let evidence = format!("The binlog is read to its end, and the index was busy {}", percent_of_time(busy));
+        diagnosis(Bottleneck::Index, evidence, "Check the cluster's load if the lag does not fall.")
     } else {
-        let evidence = format!("The reader waited for MySQL {}, although it is behind", of_the_time(waiting));
-        found(Bottleneck::Source, evidence, "Check MySQL's load and disk, and the network to it.")
+        let evidence = format!("The reader waited for MySQL {}, although it is behind", percent_of_time(waiting));
+        diagnosis(Bottleneck::Source, evidence, "Check MySQL's load and disk, and the network to it.")
     }
 }
 
@@ -143,7 +151,7 @@ mod tests {
     use super::super::sample::{CopyProgress, Counts, Sample, TableSample};
     use super::*;
 
-    /// Changes a ten-second interval that ends 30 s behind, with a reader that mostly waited.
+    /// Diagnoses ten seconds that end with a lag of 30 s and a reader that mostly waited. `change` edits the last sample.
     fn after(change: impl FnOnce(&mut Sample)) -> Bottleneck {
         let earlier = Sample { role: Role::Active, lag_bytes: 50_000, ..Sample::default() };
         let mut later = Sample {

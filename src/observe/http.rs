@@ -16,21 +16,22 @@ use super::observer::Observer;
 use super::{connections, metrics};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
-/// Lets the waiter give its own answer at the deadline, before it is cut off.
-const GRACE: Duration = Duration::from_secs(1);
+const MAX_WAIT: Duration = Duration::from_secs(300);
+/// Added to a wait's timeout, so that the [`Waiter`] can give its own answer before it is cancelled.
+const WAIT_MARGIN: Duration = Duration::from_secs(1);
 
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-/// Path, content type and content.
-const PAGE: [(&str, &str, &str); 4] = [
+/// The status page: each file's path, content type and content.
+const PAGE_FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
     ("/page.js", "text/javascript; charset=utf-8", include_str!("page/page.js")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
 ];
 
+/// How a wait ended.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Waited {
     Searchable,
@@ -40,11 +41,11 @@ pub enum Waited {
     Unavailable(String),
 }
 
-/// Waits for these tables, or for all if there are none. The future is dropped if the client leaves.
+/// Waits for the given tables, or for all tables if the list is empty. The future is dropped if the client disconnects.
 pub type Waiter = Arc<dyn Fn(Vec<String>, Duration) -> BoxFuture<'static, Waited> + Send + Sync>;
 
 #[derive(Clone)]
-struct Shared {
+struct AppState {
     observer: Arc<Observer>,
     waiter: Waiter,
     wait_permits: Arc<Semaphore>,
@@ -53,16 +54,16 @@ struct Shared {
 /// Never returns.
 pub async fn serve(listener: TcpListener, observer: Arc<Observer>, waiter: Waiter) {
     let mut router = Router::new()
-        .route("/status.json", get(async |State(shared): State<Shared>| Json(shared.observer.status())))
-        .route("/history.json", get(async |State(shared): State<Shared>| Json(shared.observer.chart())))
+        .route("/status.json", get(async |State(state): State<AppState>| Json(state.observer.status())))
+        .route("/history.json", get(async |State(state): State<AppState>| Json(state.observer.chart())))
         .route("/metrics", get(scrape))
         .route("/health", get(health))
         .route("/wait", get(wait));
-    for (path, content_type, content) in PAGE {
+    for (path, content_type, content) in PAGE_FILES {
         router = router.route(path, get(move || async move { ([(header::CONTENT_TYPE, content_type)], content) }));
     }
-    let shared = Shared { observer, waiter, wait_permits: Arc::new(Semaphore::new(max_waits())) };
-    connections::serve(listener, router.layer(middleware::map_response(add_security_headers)).with_state(shared)).await
+    let state = AppState { observer, waiter, wait_permits: Arc::new(Semaphore::new(max_waits())) };
+    connections::serve(listener, router.layer(middleware::map_response(add_security_headers)).with_state(state)).await
 }
 
 /// `/wait` is the only slow request. It may use half of the connections, so `/health` can always get one.
@@ -81,28 +82,29 @@ async fn add_security_headers(mut response: Response) -> Response {
     response
 }
 
-async fn scrape(State(Shared { observer, .. }): State<Shared>) -> Result<impl IntoResponse, StatusCode> {
+async fn scrape(State(AppState { observer, .. }): State<AppState>) -> Result<impl IntoResponse, StatusCode> {
     let body = metrics::render(observer.status()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], body))
 }
 
-async fn health(State(shared): State<Shared>) -> (StatusCode, String) {
-    let status = shared.observer.status();
+async fn health(State(state): State<AppState>) -> (StatusCode, String) {
+    let status = state.observer.status();
     match status.alarm {
         None => (StatusCode::OK, "ok\n".into()),
         Some(alarm) => (StatusCode::SERVICE_UNAVAILABLE, format!("Unhealthy: {alarm}. {}\n", status.evidence)),
     }
 }
 
-async fn wait(State(shared): State<Shared>, Query(query): Query<Vec<(String, String)>>) -> (StatusCode, String) {
-    let (tables, timeout) = match wait_request(query) {
+async fn wait(State(state): State<AppState>, Query(query): Query<Vec<(String, String)>>) -> (StatusCode, String) {
+    let (tables, timeout) = match parse_wait_query(query) {
         Ok(request) => request,
         Err(remedy) => return (StatusCode::BAD_REQUEST, format!("{remedy}\n")),
     };
-    let Ok(_permit) = shared.wait_permits.try_acquire() else {
+    let Ok(_permit) = state.wait_permits.try_acquire() else {
         return (StatusCode::TOO_MANY_REQUESTS, format!("{} requests are waiting already; try again\n", max_waits()));
     };
-    match tokio::time::timeout(timeout + GRACE, (shared.waiter)(tables, timeout)).await.unwrap_or(Waited::TimedOut) {
+    match tokio::time::timeout(timeout + WAIT_MARGIN, (state.waiter)(tables, timeout)).await.unwrap_or(Waited::TimedOut)
+    {
         Waited::Searchable => (StatusCode::OK, "searchable\n".into()),
         Waited::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "timed out\n".into()),
         Waited::DeadLetters(count) => (StatusCode::CONFLICT, format!("dead letters: {count}\n")),
@@ -111,7 +113,7 @@ async fn wait(State(shared): State<Shared>, Query(query): Query<Vec<(String, Str
     }
 }
 
-fn wait_request(query: Vec<(String, String)>) -> Result<(Vec<String>, Duration), &'static str> {
+fn parse_wait_query(query: Vec<(String, String)>) -> Result<(Vec<String>, Duration), &'static str> {
     let (mut tables, mut timeout) = (Vec::new(), DEFAULT_WAIT);
     for (key, value) in query {
         match key.as_str() {
@@ -123,7 +125,7 @@ fn wait_request(query: Vec<(String, String)>) -> Result<(Vec<String>, Duration),
             _ => return Err("the parameters are timeout and table"),
         }
     }
-    Ok((tables, timeout.min(LONGEST_WAIT)))
+    Ok((tables, timeout.min(MAX_WAIT)))
 }
 
 #[cfg(test)]
@@ -134,7 +136,7 @@ mod tests {
     use super::super::sample::{Role, Sample};
     use super::*;
 
-    /// A listener whose waiter does what the first table's name says.
+    /// Starts a listener. The first table's name selects the outcome of a wait.
     async fn start(lag_seconds: f64) -> (reqwest::Client, String) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = format!("http://{}", listener.local_addr().unwrap());
@@ -178,7 +180,7 @@ mod tests {
 
     #[tokio::test]
     async fn waiters_are_bounded_in_number_and_time() {
-        assert_eq!(wait_request(vec![("timeout".into(), "9years".into())]), Ok((vec![], LONGEST_WAIT)));
+        assert_eq!(parse_wait_query(vec![("timeout".into(), "9years".into())]), Ok((vec![], MAX_WAIT)));
         let (client, address) = start(0.0).await;
         let requests = (0..=max_waits()).map(|_| client.get(format!("{address}/wait?table=stuck")).send().boxed());
         let (first, _, _others) = select_all(requests).await;

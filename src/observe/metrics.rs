@@ -94,12 +94,12 @@ impl Collector for Scrape {
     }
 }
 
-/// Writes the classic text format, which every scraper and `promtool` read. There a counter is declared under its full
-/// name, so its value goes through `encode_gauge`, which adds no `_total` of its own.
+/// Writes the classic Prometheus text format, which every scraper and `promtool` read. That format declares a counter
+/// with `_total` in its name. So counters use `encode_gauge` too, because `encode_counter` would add a second `_total`.
 struct Writer<'a>(DescriptorEncoder<'a>);
 
 impl Writer<'_> {
-    /// What is not known is left out, since 0 would be a claim.
+    /// An unknown value is left out, because 0 would look like a measurement.
     fn single(&mut self, kind: MetricType, name: &str, help: &str, value: Option<f64>) -> fmt::Result {
         let Some(value) = value else { return Ok(()) };
         self.0.encode_descriptor(name, help, None, kind)?.encode_gauge(&value)

@@ -1,7 +1,7 @@
 //! What an operator sees: status, bottleneck, alarm, metrics and the page.
 //!
-//! The pipeline only keeps counters, and hands over a [`Sample`] when asked. Everything here is worked out from two
-//! samples, so watching costs the pipeline nothing for each row.
+//! The pipeline only keeps counters, and returns them as a [`Sample`] on request. Everything here is computed from two
+//! samples, so monitoring adds no work for each row.
 
 mod bottleneck;
 mod connections;

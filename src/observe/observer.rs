@@ -1,4 +1,4 @@
-//! Samples the pipeline, remembers the last minutes, and sounds the lag alarm.
+//! Samples the pipeline, keeps five minutes of history, and logs the lag alarm.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,25 +11,25 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::sample::{Interval, Sample};
 use super::status::{Rates, Status};
 
-const PERIOD: Duration = Duration::from_secs(1);
-/// Long enough to span several requests, short enough to follow a change of bottleneck.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// Rates are averaged over this many samples: enough to cover several requests, and few enough to show changes soon.
 const RATE_SAMPLES: usize = 5;
 const CHART_POINTS: usize = 300;
-/// How long a lag just under the threshold must last to count as a recovery.
-const CALM_SAMPLES: u32 = 10;
-/// A reader that has just started has mostly waited for its link, so a warning then would blame MySQL.
-const START: Duration = Duration::from_secs(4);
+/// A lag just below the threshold clears the alarm only after this many samples in a row.
+const RECOVERY_SAMPLES: u32 = 10;
+/// No alarm is logged this soon after a start. The reader has mostly been connecting, so it would wrongly name MySQL.
+const WARM_UP: Duration = Duration::from_secs(4);
 
 pub struct Observer {
     sample: Box<dyn Fn() -> Sample + Send + Sync>,
     lag_alarm: Duration,
     recent: Mutex<VecDeque<(Instant, Arc<Sample>)>>,
-    chart: Mutex<VecDeque<Point>>,
+    chart: Mutex<VecDeque<ChartPoint>>,
 }
 
 /// One second of the page's charts.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct Point {
+pub(super) struct ChartPoint {
     lag_seconds: f64,
     read: f64,
     written: f64,
@@ -41,36 +41,36 @@ impl Observer {
         Arc::new(Self { sample: Box::new(sample), lag_alarm, recent: Mutex::default(), chart: Mutex::default() })
     }
 
-    /// Never returns.
+    /// Takes a sample each second, and logs when the alarm is raised or cleared. Never returns.
     pub async fn watch(self: Arc<Self>) {
-        let mut ticks = tokio::time::interval(PERIOD);
+        let mut ticks = tokio::time::interval(SAMPLE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut alarm = Alarm::default();
         loop {
             ticks.tick().await;
             let status = self.status();
-            push(&mut self.recent.lock(), (Instant::now(), Arc::new(status.sample.clone())), RATE_SAMPLES);
+            push_bounded(&mut self.recent.lock(), (Instant::now(), Arc::new(status.sample.clone())), RATE_SAMPLES);
             let Rates { changes_read, rows_copied, documents_written, .. } = status.per_second;
             let lag_seconds = status.sample.lag_seconds;
-            let point = Point { lag_seconds, read: changes_read + rows_copied, written: documents_written };
-            push(&mut self.chart.lock(), point, CHART_POINTS);
+            let point = ChartPoint { lag_seconds, read: changes_read + rows_copied, written: documents_written };
+            push_bounded(&mut self.chart.lock(), point, CHART_POINTS);
 
             let limit = humantime::format_duration(self.lag_alarm);
             match alarm.update(&status.sample, self.lag_alarm.as_secs_f64()) {
-                Some(Change::Raised) => tracing::warn!(
+                Some(AlarmChange::Raised) => tracing::warn!(
                     lag_seconds,
                     bottleneck = status.bottleneck.name(),
                     "The lag is past the alarm of {limit}. {} {}",
                     status.evidence,
                     status.next_step
                 ),
-                Some(Change::Cleared) => tracing::info!(lag_seconds, "The lag has recovered to under {limit}"),
+                Some(AlarmChange::Cleared) => tracing::info!(lag_seconds, "The lag has recovered to under {limit}"),
                 None => {}
             }
         }
     }
 
-    /// From a fresh sample, with rates over the last few seconds.
+    /// The status from a new sample, with rates over the last few seconds.
     pub fn status(&self) -> Status {
         let later = &(self.sample)();
         let oldest = self.recent.lock().front().cloned();
@@ -78,12 +78,12 @@ impl Observer {
         Status::over(Interval { earlier, later, length }, self.lag_alarm)
     }
 
-    pub(super) fn chart(&self) -> VecDeque<Point> {
+    pub(super) fn chart(&self) -> VecDeque<ChartPoint> {
         self.chart.lock().clone()
     }
 }
 
-fn push<T>(queue: &mut VecDeque<T>, item: T, capacity: usize) {
+fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, capacity: usize) {
     if queue.len() == capacity {
         queue.pop_front();
     }
@@ -91,31 +91,31 @@ fn push<T>(queue: &mut VecDeque<T>, item: T, capacity: usize) {
 }
 
 #[derive(Debug, PartialEq)]
-enum Change {
+enum AlarmChange {
     Raised,
     Cleared,
 }
 
-/// A lag that hovers about the threshold is one incident, not one a second.
+/// Has hysteresis, so a lag that keeps crossing the threshold is logged as one incident.
 #[derive(Default)]
 struct Alarm {
     is_raised: bool,
-    calm_samples: u32,
+    samples_below_threshold: u32,
 }
 
 impl Alarm {
-    fn update(&mut self, now: &Sample, threshold: f64) -> Option<Change> {
-        if now.reader_waiting + now.reader_working + now.reader_blocked < START {
+    fn update(&mut self, now: &Sample, threshold: f64) -> Option<AlarmChange> {
+        if now.reader_waiting + now.reader_working + now.reader_blocked < WARM_UP {
             return None;
         }
         let lag = now.lag_seconds;
         if lag > threshold {
-            self.calm_samples = 0;
-            return (!std::mem::replace(&mut self.is_raised, true)).then_some(Change::Raised);
+            self.samples_below_threshold = 0;
+            return (!std::mem::replace(&mut self.is_raised, true)).then_some(AlarmChange::Raised);
         }
-        self.calm_samples = self.calm_samples.saturating_add(1);
-        let has_recovered = lag <= threshold / 2.0 || self.calm_samples >= CALM_SAMPLES;
-        (has_recovered && std::mem::take(&mut self.is_raised)).then_some(Change::Cleared)
+        self.samples_below_threshold = self.samples_below_threshold.saturating_add(1);
+        let has_recovered = lag <= threshold / 2.0 || self.samples_below_threshold >= RECOVERY_SAMPLES;
+        (has_recovered && std::mem::take(&mut self.is_raised)).then_some(AlarmChange::Cleared)
     }
 }
 
@@ -128,22 +128,25 @@ mod tests {
     fn one_incident_is_one_warning_and_one_recovery() {
         let changes = |lags: &[f64]| {
             let mut alarm = Alarm::default();
-            let sample = |&lag_seconds| Sample { lag_seconds, reader_waiting: START, ..Sample::default() };
+            let sample = |&lag_seconds| Sample { lag_seconds, reader_waiting: WARM_UP, ..Sample::default() };
             lags.iter().filter_map(|lag| alarm.update(&sample(lag), 60.0)).collect::<Vec<_>>()
         };
-        assert_eq!(changes(&[0.0, 61.0, 59.0, 62.0, 58.0, 90.0, 10.0, 0.0]), [Change::Raised, Change::Cleared]);
-        assert_eq!(changes(&[[61.0].as_slice(), &[50.0; 20]].concat()), [Change::Raised, Change::Cleared]);
+        assert_eq!(
+            changes(&[0.0, 61.0, 59.0, 62.0, 58.0, 90.0, 10.0, 0.0]),
+            [AlarmChange::Raised, AlarmChange::Cleared]
+        );
+        assert_eq!(changes(&[[61.0].as_slice(), &[50.0; 20]].concat()), [AlarmChange::Raised, AlarmChange::Cleared]);
     }
 
     #[test]
-    fn a_start_on_an_old_backlog_is_not_judged_at_once() {
+    fn the_alarm_waits_for_the_warm_up() {
         let (mut alarm, behind) = (Alarm::default(), Sample { lag_seconds: 600.0, ..Sample::default() });
-        assert_eq!(alarm.update(&Sample { reader_waiting: PERIOD, ..behind.clone() }, 60.0), None);
-        assert_eq!(alarm.update(&Sample { reader_blocked: START, ..behind }, 60.0), Some(Change::Raised));
+        assert_eq!(alarm.update(&Sample { reader_waiting: SAMPLE_INTERVAL, ..behind.clone() }, 60.0), None);
+        assert_eq!(alarm.update(&Sample { reader_blocked: WARM_UP, ..behind }, 60.0), Some(AlarmChange::Raised));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn rates_forget_the_past_and_history_is_bounded() {
+    async fn rates_use_only_recent_samples_and_history_is_bounded() {
         let start = Instant::now();
         let changes = move || start.elapsed().as_secs().saturating_sub(390) * 100;
         let counts = move || Counts { changes_read: changes(), ..Counts::default() };

@@ -1,4 +1,4 @@
-//! The report that `status` prints and the page shows. Its field names are the JSON's.
+//! The report that `status` prints and the page shows. Its field names are the public JSON keys.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::bottleneck::{self, Bottleneck, Diagnosis};
 use super::sample::{Interval, Role, Sample};
 
-/// A sample, and what follows from it. Rates and shares are over the last few seconds.
+/// A sample and the values computed from it. Rates and time shares cover the last few seconds.
 #[derive(Debug, Clone, Serialize)]
 pub struct Status {
     pub running: bool,
@@ -17,13 +17,13 @@ pub struct Status {
     pub lag_alarm_seconds: f64,
     /// None while the backlog is not shrinking.
     pub drain_seconds: Option<f64>,
-    /// How much further the lag can grow before the server may purge what is still needed.
+    /// How much more the lag can grow before MySQL may purge a binlog file that is still needed.
     pub purge_margin_seconds: Option<f64>,
     pub bottleneck: Bottleneck,
     pub evidence: String,
     pub next_step: &'static str,
     pub per_second: Rates,
-    pub time_shares: Shares,
+    pub time_shares: TimeShares,
     #[serde(flatten)]
     pub sample: Sample,
 }
@@ -37,9 +37,9 @@ pub struct Rates {
     pub bytes_read: f64,
 }
 
-/// From 0 to 1.
+/// The fraction of the time spent in each state, from 0 to 1.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Shares {
+pub struct TimeShares {
     pub reader_waiting: f64,
     pub reader_working: f64,
     pub reader_blocked: f64,
@@ -60,7 +60,7 @@ impl Rates {
 }
 
 impl Status {
-    /// From what the state directory holds, when no process is running.
+    /// The status when no process is running. The sample comes from the store.
     pub fn stopped(sample: Sample) -> Self {
         let sample = Sample { role: Role::Stopped, ..sample };
         Self::over(Interval { earlier: &sample, later: &sample, length: Duration::ZERO }, Duration::ZERO)
@@ -83,7 +83,7 @@ impl Status {
             evidence,
             next_step,
             per_second: Rates::over(interval),
-            time_shares: Shares {
+            time_shares: TimeShares {
                 reader_waiting: interval.share(|s| s.reader_waiting),
                 reader_working: interval.share(|s| s.reader_working),
                 reader_blocked: interval.share(|s| s.reader_blocked),
@@ -95,7 +95,8 @@ impl Status {
     }
 }
 
-/// Trouble at the index counts once it shows as lag. Without MySQL the lag cannot be known, so that counts at once.
+/// Why the process is unhealthy, if it is. An index problem counts only when it causes lag. A MySQL problem counts at
+/// once, because the lag cannot be measured without MySQL.
 fn alarm(now: &Sample, lag_alarm: Duration) -> Option<String> {
     if now.role == Role::Stopped {
         Some("not running".to_owned())
@@ -108,7 +109,8 @@ fn alarm(now: &Sample, lag_alarm: Duration) -> Option<String> {
     }
 }
 
-/// The longest of the parts of the backlog that are shrinking.
+/// Estimates when the backlog will be gone. It has three parts: the binlog, the queue and the rows still to copy. The
+/// estimate is the longest time among the parts that are shrinking.
 fn drain_seconds(interval: Interval, bottleneck: Bottleneck) -> Option<f64> {
     if interval.later.role != Role::Active {
         return None;
@@ -116,20 +118,24 @@ fn drain_seconds(interval: Interval, bottleneck: Bottleneck) -> Option<f64> {
     if bottleneck::is_keeping_up(interval) {
         return Some(0.0);
     }
-    let levels: [fn(&Sample) -> u64; 3] = [
+    let backlog_parts: [fn(&Sample) -> u64; 3] = [
         |s| s.lag_bytes,
         |s| s.waiting,
         |s| s.copies().map(|copy| copy.estimated_rows.saturating_sub(copy.rows)).sum(),
     ];
-    // The queue's length swings with every request, so it says nothing while the binlog runs further ahead.
+    // The binlog lag is growing. The queue's length varies with every request, so a shorter queue is not progress.
     if interval.count(|s| s.lag_bytes) > 0 && interval.later.copies().next().is_none() {
         return None;
     }
-    // With the log read to its end, the queue is all that is left, and the bytes behind it fall in jumps.
+    // Once the whole binlog is read, only the queue is left. `lag_bytes` then falls in large steps, so it is ignored.
     let is_all_queued = bottleneck == Bottleneck::Index
         && interval.share(|s| s.reader_blocked) == 0.0
         && interval.share(|s| s.reader_waiting) > 0.5;
-    levels.into_iter().skip(is_all_queued.into()).filter_map(|level| interval.seconds_to_empty(level)).reduce(f64::max)
+    backlog_parts
+        .into_iter()
+        .skip(is_all_queued.into())
+        .filter_map(|part| interval.seconds_to_empty(part))
+        .reduce(f64::max)
 }
 
 #[cfg(test)]
@@ -153,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn time_to_drain_is_the_queues_once_the_log_is_read() {
+    fn time_to_drain_follows_the_queue_once_the_log_is_read() {
         let all_along = Duration::from_secs(5);
         let later = Sample { waiting: 200, reader_waiting: all_along, index_saturated: all_along, ..behind(28.0, 990) };
         assert_eq!(status(&Sample { waiting: 300, ..behind(24.0, 1000) }, &later).drain_seconds, Some(10.0));

@@ -9,15 +9,16 @@ use super::status::Status;
 
 impl Display for Status {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let facts = self.facts().into_iter().map(|(label, fact)| format!("{label:<14}{}", printable(&fact)));
-        f.write_str(&facts.collect::<Vec<_>>().join("\n"))?;
+        let summary_lines =
+            self.summary_lines().into_iter().map(|(label, value)| format!("{label:<14}{}", printable(&value)));
+        f.write_str(&summary_lines.collect::<Vec<_>>().join("\n"))?;
         let tables = self.sample.tables.iter().map(table_row);
-        write_grid(f, ["TABLE", "INDEX", "WAITING", "WRITTEN", "DEAD", "STATE"], tables.collect())
+        write_table(f, ["TABLE", "INDEX", "WAITING", "WRITTEN", "DEAD", "STATE"], tables.collect())
     }
 }
 
 impl Status {
-    fn facts(&self) -> Vec<(&'static str, String)> {
+    fn summary_lines(&self) -> Vec<(&'static str, String)> {
         let now = &self.sample;
         let role = now.role.name();
         let state = match &self.alarm {
@@ -25,33 +26,36 @@ impl Status {
             Some(alarm) => format!("{role}, UNHEALTHY: {alarm}"),
             None => format!("{role}, healthy"),
         };
-        let mut facts = vec![("State", state), ("Checkpoint", now.checkpoint.clone().unwrap_or("none yet".into()))];
-        facts.extend(now.gtids.iter().filter(|set| !set.is_empty()).map(|set| ("GTIDs", set.replace('\n', ""))));
+        let mut summary_lines =
+            vec![("State", state), ("Checkpoint", now.checkpoint.clone().unwrap_or("none yet".into()))];
+        summary_lines
+            .extend(now.gtids.iter().filter(|set| !set.is_empty()).map(|set| ("GTIDs", set.replace('\n', ""))));
         if self.running || now.lag_bytes > 0 {
             let drain = match self.drain_seconds {
-                Some(seconds) if seconds > 0.0 => format!(", drains in {}", time(seconds)),
+                Some(seconds) if seconds > 0.0 => format!(", drains in {}", format_seconds(seconds)),
                 None if self.running && now.lag_seconds > 0.0 => ", not draining".to_owned(),
                 _ => String::new(),
             };
-            facts.push(("Lag", format!("{}, {}{drain}", time(now.lag_seconds), HumanBytes(now.lag_bytes))));
+            summary_lines
+                .push(("Lag", format!("{}, {}{drain}", format_seconds(now.lag_seconds), HumanBytes(now.lag_bytes))));
         }
         if let Some(margin) = self.purge_margin_seconds {
             let older = now.logs_before_checkpoint.map(|files| format!("; older files on the server: {files}"));
-            facts.push(("Purge margin", format!("{}{}", time(margin), older.unwrap_or_default())));
+            summary_lines.push(("Purge margin", format!("{}{}", format_seconds(margin), older.unwrap_or_default())));
         }
-        facts.push(("Bottleneck", format!("{}. {}", self.bottleneck.name(), self.evidence)));
-        facts.push(("Next step", self.next_step.into()));
+        summary_lines.push(("Bottleneck", format!("{}. {}", self.bottleneck.name(), self.evidence)));
+        summary_lines.push(("Next step", self.next_step.into()));
         if self.running {
-            let flow =
+            let total_and_rate =
                 |total, what, rate: f64| format!("{} {what}, {}/s", HumanCount(total), HumanCount(rate.round() as u64));
             let (queued, limit) = (HumanBytes(now.queue_bytes), HumanBytes(now.memory_limit));
             let (Sample { in_flight, concurrency, counts, .. }, per_second) = (now, self.per_second);
             let Counts { refusals, failed_requests, .. } = counts;
-            facts.extend([
-                ("Read", flow(counts.changes_read, "changes", per_second.changes_read)),
-                ("Copied", flow(counts.rows_copied, "rows", per_second.rows_copied)),
-                ("Written", flow(counts.documents_written, "documents", per_second.documents_written)),
-                ("Saved", flow(counts.writes_saved, "superseded writes", per_second.writes_saved)),
+            summary_lines.extend([
+                ("Read", total_and_rate(counts.changes_read, "changes", per_second.changes_read)),
+                ("Copied", total_and_rate(counts.rows_copied, "rows", per_second.rows_copied)),
+                ("Written", total_and_rate(counts.documents_written, "documents", per_second.documents_written)),
+                ("Saved", total_and_rate(counts.writes_saved, "superseded writes", per_second.writes_saved)),
                 ("Queue", format!("{} changes, {queued} of {limit}", HumanCount(now.waiting))),
                 (
                     "Requests",
@@ -60,8 +64,8 @@ impl Status {
             ]);
         }
         let hint = if now.dead_letters > 0 { "; see `binlog2es dead-letters list`" } else { "" };
-        facts.push(("Dead letters", format!("{}{hint}", HumanCount(now.dead_letters))));
-        facts
+        summary_lines.push(("Dead letters", format!("{}{hint}", HumanCount(now.dead_letters))));
+        summary_lines
     }
 }
 
@@ -82,7 +86,7 @@ fn table_row(table: &TableSample) -> [String; 6] {
     [printable(&table.table), printable(&table.index), waiting, written, dead, printable(&state)]
 }
 
-fn write_grid(f: &mut Formatter<'_>, heading: [&str; 6], mut rows: Vec<[String; 6]>) -> fmt::Result {
+fn write_table(f: &mut Formatter<'_>, heading: [&str; 6], mut rows: Vec<[String; 6]>) -> fmt::Result {
     if rows.is_empty() {
         return Ok(());
     }
@@ -94,12 +98,12 @@ fn write_grid(f: &mut Formatter<'_>, heading: [&str; 6], mut rows: Vec<[String; 
     })
 }
 
-/// A name may hold a line break or a terminal's escape code.
+/// Replaces control characters. A table's name may contain a line break or a terminal escape code.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-fn time(seconds: f64) -> String {
+fn format_seconds(seconds: f64) -> String {
     match seconds as u64 {
         0..60 => format!("{seconds:.1} s"),
         whole @ 60..3600 => format!("{} min {} s", whole / 60, whole % 60),
@@ -110,7 +114,6 @@ fn time(seconds: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

@@ -3,7 +3,7 @@
 /** @typedef {Record<string, any>} Status The body of status.json. */
 /** @typedef {{lag_seconds: number, read: number, written: number}} Point One second of history.json. */
 
-const MOST_TABLES = 100;
+const MAX_TABLES = 100;
 const HEADLINES = {
   idle: "Keeping up",
   source: "MySQL is the bottleneck",
@@ -149,8 +149,8 @@ function stateCell({ paused, copy }) {
 function showLists({ tables, letters, dead_letters: dead }) {
   /** @type {(table: Record<string, any>) => number} */
   const urgency = (table) => 4 * (table.paused !== null) + 2 * (table.dead_letters > 0) + (table.copy !== null);
-  const shown = tables.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MOST_TABLES);
-  const rest = shown.length < tables.length ? `; the first ${MOST_TABLES} are shown, those in trouble first` : "";
+  const shown = tables.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MAX_TABLES);
+  const rest = shown.length < tables.length ? `; the first ${MAX_TABLES} are shown, those in trouble first` : "";
   write(byId("table-count"), `${count(tables.length)} followed${rest}`);
   fillRows("tables", shown.map((table) => [
     element("td", "name", table.table),
@@ -171,7 +171,7 @@ function showLists({ tables, letters, dead_letters: dead }) {
   ]));
 }
 
-/** The least round number whose half is round too, and that is not below `value`.
+/** The smallest round number that is at least `value`. Its half is round too, for the middle grid line.
  * @type {(value: number) => number} */
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));

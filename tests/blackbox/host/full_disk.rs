@@ -138,6 +138,22 @@ fn a_first_start_on_a_full_disk_can_be_repeated() {
     }
 }
 
+/// sled puts a record of over 128 KiB in a file of its own. If that write fails, its next flush never returns.
+#[test]
+fn a_large_record_that_does_not_fit_ends_the_process() {
+    let ledger = Ledger::new(5);
+    let labels = Vec::from_iter((0..3000).map(|number| format!("'{number:0>100}'")));
+    // The store keeps each table's layout, with its labels.
+    ledger.sql(&format!("ALTER TABLE ledger ADD kind ENUM({}) CHARSET ascii", labels.join(",")));
+    let binary = ledger.binary();
+    let disk = Disk::under(&binary);
+    disk.fill(100);
+    binary.run(&["run", "--until-caught-up"]).refuses("No space left");
+    disk.free();
+    binary.catch_up();
+    ledger.assert_indexed();
+}
+
 #[test]
 fn a_kill_while_sled_writes_its_snapshot_keeps_the_checkpoint() {
     let ledger = Ledger::new(20);
