@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use test_support::process::tail;
 use test_support::proxy::IndexProxy;
-use test_support::{Binlog2es, Case, OpenSearch, OpenSearchOptions, Running};
+use test_support::{Binlog2es, Case, Http, OpenSearch, OpenSearchOptions, Running, free_port};
 
 use crate::databases::Databases;
 use crate::{PATIENCE, await_condition, tables};
@@ -15,11 +16,14 @@ pub struct Instance {
     running: Option<Running>,
     pub started: Instant,
     pub binary: Binlog2es,
+    http: Http,
 }
 
 impl Instance {
     fn start(binary: Binlog2es) -> Self {
-        Self { running: Some(binary.start()), started: Instant::now(), binary }
+        let address = format!("127.0.0.1:{}", free_port());
+        let (binary, http) = (binary.set("--http", &address), Http::at(&format!("http://{address}")));
+        Self { running: Some(binary.start()), started: Instant::now(), binary, http }
     }
 
     pub fn process(&mut self) -> &mut Running {
@@ -38,8 +42,17 @@ impl Instance {
     /// A process that is starting also calls itself active, but it reports a problem with the source.
     pub fn is_replicating(&mut self) -> bool {
         self.process().assert_alive();
-        let status = self.binary.status();
-        status["role"] == "active" && status["source_problem"].is_null()
+        let status = self.http.try_request("GET", "/status.json", "").map(|reply| reply.json());
+        status.is_ok_and(|status| status["role"] == "active" && status["source_problem"].is_null())
+    }
+}
+
+impl Drop for Instance {
+    /// The test support shows only the last few commands, which may not include `run`.
+    fn drop(&mut self) {
+        if let Some(running) = self.running.as_ref().filter(|_| std::thread::panicking()) {
+            eprintln!("--- the log of process {}\n{}", running.pid(), tail(&running.stderr()));
+        }
     }
 }
 
