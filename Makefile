@@ -5,19 +5,30 @@ CARGO ?= cargo
 FILTER ?=
 # Passed on to the demo, the benchmarks or the soak.
 ARGS ?=
+# The tests that need MariaDB, Chromium, promtool or user namespaces from the system.
+EXTRAS = mariadb:: operator::page:: operator::metrics::promtool host::full_disk::
+# Most tests wait for a server or a timer much of the time, so more of them run at once than there are cores.
+export RUST_TEST_THREADS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 2 * cores : 8)))
 WITH_SERVERS = $(CARGO) run --locked --quiet --example with_servers --
 
-.PHONY: build demo test test-matrix bench soak fuzz dist fixtures lint cargo
+.PHONY: build demo test test-extras test-matrix bench soak fuzz dist fixtures lint cargo
 
 build: cargo
 	$(CARGO) build --locked --release --package binlog2es
 
-demo: build
-	$(CARGO) run --locked --release --example demo -- $(ARGS)
+# The binary and the example are built together. Alone, the binary would get other features of libc and tokio, and
+# all that depends on those would be built twice.
+demo soak: cargo
+	$(CARGO) build --locked --release --bin binlog2es --example $@
+	$(CARGO) run --locked --release --quiet --example $@ -- $(ARGS)
 
 test: cargo
 	$(CARGO) test --locked --no-run
-	$(WITH_SERVERS) $(CARGO) test --locked --no-fail-fast -- $(FILTER)
+	$(WITH_SERVERS) $(CARGO) test --locked --no-fail-fast -- $(addprefix --skip ,$(EXTRAS)) $(FILTER)
+
+test-extras: cargo
+	$(CARGO) test --locked --no-run
+	$(WITH_SERVERS) $(CARGO) test --locked --test blackbox -- $(or $(FILTER),$(EXTRAS))
 
 test-matrix: cargo
 	$(CARGO) test --locked --test blackbox --no-run
@@ -26,9 +37,6 @@ test-matrix: cargo
 
 bench: cargo
 	$(CARGO) bench --locked --bench workloads -- $(ARGS)
-
-soak: build
-	$(CARGO) run --locked --release --example soak -- $(ARGS)
 
 # Needs `cargo install --locked cargo-fuzz`. It starts from the captured binlogs.
 fuzz: cargo

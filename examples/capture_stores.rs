@@ -13,14 +13,17 @@ use test_support::{Binlog2es, Case, setting, stores, until};
 const SETTLING: Duration = Duration::from_secs(3);
 const SLOW_COPY_RATE: u32 = 10;
 
+/// Runs the binary up to a moment, and ends it there.
+type Reach = fn(&Case, &Binlog2es);
+const MOMENTS: [(&str, Reach); 4] =
+    [("idle", idle), ("copying", copying), ("rebuilding", rebuilding), ("dead-letters", dead_letters)];
+
 fn main() -> ExitCode {
     let (Some(release), Some(_)) = (std::env::args().nth(1), setting("TEST_BINARY")) else {
         eprintln!("usage: TEST_BINARY=PATH capture_stores RELEASE");
         return ExitCode::from(2);
     };
-    let moments: [(_, fn(&Case, &Binlog2es)); 4] =
-        [("idle", idle), ("copying", copying), ("rebuilding", rebuilding), ("dead-letters", dead_letters)];
-    for (name, reach) in moments {
+    for (name, reach) in MOMENTS {
         let server = stores::mysql_options().start();
         let case = Case::on(&server);
         case.session().script(&stores::script(&case, "tables.sql"));

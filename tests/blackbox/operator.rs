@@ -3,6 +3,7 @@
 mod browser;
 mod check;
 mod listener;
+mod metrics;
 mod page;
 mod settings;
 mod status;

@@ -2,7 +2,7 @@
 
 use super::cluster::{Hit, LEASES};
 use super::oracle::{self, ExpectedRow};
-use super::{Binlog2es, Cluster, Documents, MySql, MySqlOptions, MySqlServer, PATIENCE, Session, retry, shared};
+use super::{Binlog2es, Cluster, Documents, MySql, MySqlOptions, MySqlServer, Session, shared};
 
 pub const BILLING: [&str; 2] = ["billing_event", "billing_result"];
 
@@ -166,16 +166,6 @@ impl Case {
         for indices in self.cluster.try_indices(&format!("{}*", self.name)).unwrap_or_default().chunks(50) {
             let _ = self.cluster.try_request("DELETE", &format!("/{}", indices.join(",")), "");
         }
-    }
-
-    /// Polls, with refreshes, for a test that cannot use `wait`.
-    #[track_caller]
-    pub fn await_equal(&self, table: &str, index: &str) {
-        let expected = self.expected(table);
-        retry(PATIENCE, || {
-            let _ = self.cluster.try_request("POST", &format!("/{index}/_refresh"), "");
-            self.compare(&expected, index)
-        });
     }
 }
 

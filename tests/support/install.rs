@@ -49,8 +49,8 @@ pub fn cached(name: &str, build: impl FnOnce(&Path)) -> PathBuf {
 pub fn conda(package: &str, version: &str, companions: &[&str]) -> PathBuf {
     cached(&format!("{package}-{version}"), |prefix| {
         let client = ["micromamba", "mamba", "conda"].into_iter().find_map(program).expect(
-            "the test servers come from conda-forge, and no conda client is on PATH. Install micromamba \
-             (https://mamba.readthedocs.io), or set TEST_MYSQL_URL and TEST_ES_URL to servers of your own",
+            "the test servers and tools come from conda-forge, and no conda client is on PATH. Install micromamba \
+             (https://mamba.readthedocs.io)",
         );
         eprintln!("Installing {package} {version} into {}", prefix.display());
         let mut create = Command::new(client);

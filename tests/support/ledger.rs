@@ -117,6 +117,13 @@ impl Ledger {
         self.assert_equal("ledger", &self.index);
     }
 
+    /// `run --until-caught-up` succeeds, and the index then equals the table.
+    #[track_caller]
+    pub fn assert_catches_up(&self, binary: &Binlog2es) {
+        binary.catch_up();
+        self.assert_indexed();
+    }
+
     /// `wait` succeeds, and the index then equals the table.
     #[track_caller]
     pub fn assert_settles(&self, binary: &Binlog2es) {

@@ -156,8 +156,7 @@ impl MySqlServer {
 
     /// A clean shutdown.
     pub fn stop(&mut self) {
-        self.signal(Signal::SIGTERM);
-        self.process.take().unwrap().wait();
+        self.process.take().expect("the server is stopped").stop();
     }
 
     pub fn kill(&mut self) {

@@ -6,7 +6,6 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use nix::sys::signal::Signal;
 use nix::unistd::{User, geteuid};
 use tempfile::TempDir;
 
@@ -124,20 +123,10 @@ impl OpenSearch {
         self.process.as_mut().unwrap().await_ready(&self.folder.path().join("log"), ready);
     }
 
-    /// Starts again after `stop` or `kill`, on the same port and data.
+    /// Starts again after `kill`, on the same port and data.
     pub fn start(&mut self) {
         self.launch();
         self.await_nodes(1);
-    }
-
-    pub fn signal(&mut self, signal: Signal) {
-        self.process.as_mut().expect("the node is stopped").signal(signal);
-    }
-
-    /// A clean shutdown.
-    pub fn stop(&mut self) {
-        self.signal(Signal::SIGTERM);
-        self.process.take().unwrap().wait();
     }
 
     pub fn kill(&mut self) {
@@ -145,7 +134,7 @@ impl OpenSearch {
     }
 
     pub fn restart(&mut self) {
-        self.stop();
+        self.process.take().expect("the node is stopped").stop();
         self.start();
     }
 }

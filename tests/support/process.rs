@@ -65,6 +65,12 @@ impl Process {
         self.0.wait().unwrap()
     }
 
+    /// A clean shutdown.
+    pub fn stop(mut self) {
+        self.signal(Signal::SIGTERM);
+        self.wait();
+    }
+
     pub fn kill(&mut self) {
         self.signal(Signal::SIGKILL);
         self.wait();

@@ -61,12 +61,10 @@ fn a_transaction_past_4_gib_skips_nothing() {
     session.sql("COMMIT");
     let sizes = session.rows("SHOW BINARY LOGS").into_iter().map(|file| file[1].parse::<u64>().unwrap());
     assert!(sizes.max().unwrap() > 1 << 32, "the transaction is too small");
-    binary.catch_up();
-    ledger.assert_indexed();
+    ledger.assert_catches_up(&binary);
 
     ledger.change();
-    binary.catch_up();
-    ledger.assert_indexed();
+    ledger.assert_catches_up(&binary);
 }
 
 #[test]

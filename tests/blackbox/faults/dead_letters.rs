@@ -101,6 +101,5 @@ fn a_table_whose_rows_are_all_refused_pauses_while_the_others_flow() {
     // What the pause held back is still owed after a crash.
     running.kill();
     ledger.sql("UPDATE ledger SET revision = 2");
-    binary.catch_up();
-    ledger.assert_indexed();
+    ledger.assert_catches_up(&binary);
 }

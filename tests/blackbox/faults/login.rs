@@ -64,8 +64,7 @@ fn https_takes_a_private_authority_with_basic_auth_or_an_api_key() {
     for (authorization, binary) in logins {
         proxy.demand(authorization);
         ledger.change();
-        binary.catch_up();
-        ledger.assert_indexed();
+        ledger.assert_catches_up(&binary);
     }
     assert!(!super::store::holds(&anonymous.state(), PASSWORD), "a password is in the state");
 }

@@ -20,12 +20,10 @@ fn assert_survives(harm: impl Fn(&Ledger, &Path)) {
     binary.catch_up();
     ledger.change();
     harm(&ledger, &binary.state());
-    binary.catch_up();
-    ledger.assert_indexed();
+    ledger.assert_catches_up(&binary);
 
     ledger.change();
-    binary.catch_up();
-    ledger.assert_indexed();
+    ledger.assert_catches_up(&binary);
 }
 
 #[test]

@@ -1,15 +1,12 @@
-//! `/wait`, `/metrics`, and what the listener must not show.
-
-use std::fs::{self, File};
-use std::process::Command;
+//! `/wait`, and what the listener must not show.
 
 use serde_json::json;
 
-use super::{tool, with_listener};
+use super::with_listener;
 use crate::faults::ledger::{Ledger, following};
 use crate::support::case::PASSWORD;
 use crate::support::proxy::{IndexFault, IndexProxy, TcpProxy};
-use crate::support::{scratch, until};
+use crate::support::until;
 
 #[test]
 fn wait_answers_200_504_and_409() {
@@ -62,33 +59,4 @@ fn it_shows_no_row_value_and_no_password() {
     link.play_dead();
     until("MySQL to be missed", || http.get("/status.json")["source_problem"].is_string());
     assert_discreet();
-}
-
-#[track_caller]
-fn assert_promtool_accepts(arguments: &[&str], input: &str) {
-    let file = scratch();
-    fs::write(file.path().join("input"), input).unwrap();
-    let mut command = Command::new(tool("promtool", "prometheus"));
-    let output = command.args(arguments).stdin(File::open(file.path().join("input")).unwrap()).output().unwrap();
-    let said = [output.stdout, output.stderr].concat();
-    assert!(output.status.success(), "promtool {arguments:?}: {}\n{input}", String::from_utf8_lossy(&said));
-}
-
-#[test]
-fn promtool_accepts_the_metrics_and_the_rules() {
-    assert_promtool_accepts(
-        &["check", "rules", concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/prometheus-alerts.yml")],
-        "",
-    );
-
-    let ledger = Ledger::new(7);
-    let awkward = "a\"b\\c}";
-    ledger.sql(&format!("CREATE TABLE `{awkward}` (id INT PRIMARY KEY)"));
-    let (binary, http) = with_listener(ledger.binary().rule(awkward, &ledger.index("awkward"), ""));
-    let _running = following(&binary);
-    let metrics = http.request("GET", "/metrics", "").text;
-    assert_promtool_accepts(&["check", "metrics"], &metrics);
-    let labels = format!(r#"{{table="{}.ledger",index="{}"}}"#, ledger.name, ledger.index);
-    let written = format!("binlog2es_table_documents_written_total{labels} 7.0");
-    assert!(metrics.lines().any(|line| line == written), "{metrics}");
 }
