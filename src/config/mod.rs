@@ -21,6 +21,8 @@ use bytesize::ByteSize;
 pub use cluster::{Auth, ClusterSettings};
 pub use mysql::{MysqlUrl, SslMode};
 pub use options::Options;
+#[cfg(test)]
+pub use secret::Secret;
 pub use secret::without_secrets;
 
 use crate::document::Rule;

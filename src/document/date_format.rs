@@ -2,17 +2,22 @@
 
 use serde::Serialize;
 
+use super::Kind;
+use super::date_shape::{misread_lengths, misreads};
 use super::temporal::{Moment, write_offset};
 use super::text::{digits, write_escaped, write_integer};
 
-/// How fine a format is: a day, a second, or that and so many digits more.
+/// The precision of a format. Each digit of a fraction adds 1 to `SECOND`.
 pub(super) const DAY: u8 = 3;
 pub(super) const SECOND: u8 = 6;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(super) enum DateFormat {
-    EpochMillis,
-    EpochSeconds,
+    /// Holds the lengths, as a set of bits, at which an earlier alternative would take the number for a date.
+    EpochMillis(#[serde(skip)] u32),
+    EpochSeconds(#[serde(skip)] u32),
+    /// For milliseconds where `epoch_second` comes before `epoch_millis`, and would read them as seconds.
+    EpochSecondsWithMillis,
     Pattern(Vec<Token>),
 }
 
@@ -36,23 +41,42 @@ impl DateFormat {
     }
 
     /// Reads one alternative of a `format`. `None` if dates cannot be written in it.
-    pub fn parse(format: &str) -> Option<Self> {
-        let pattern = match format.trim_start_matches("strict_") {
-            "epoch_millis" => return Some(Self::EpochMillis),
-            "epoch_second" => return Some(Self::EpochSeconds),
-            "date" | "year_month_day" => "yyyy-MM-dd",
-            "year_month" => "yyyy-MM",
-            "basic_date" => "yyyyMMdd",
-            "basic_date_time" => "yyyyMMdd'T'HHmmss.SSSXX",
-            "basic_date_time_no_millis" => "yyyyMMdd'T'HHmmssXX",
-            "date_time" => "yyyy-MM-dd'T'HH:mm:ss.SSSXXX",
-            "date_time_no_millis" => "yyyy-MM-dd'T'HH:mm:ssXXX",
-            "date_hour_minute" => "yyyy-MM-dd'T'HH:mm",
-            "date_hour_minute_second" => "yyyy-MM-dd'T'HH:mm:ss",
-            "date_hour_minute_second_millis" | "date_hour_minute_second_fraction" => "yyyy-MM-dd'T'HH:mm:ss.SSS",
-            pattern => pattern.trim_start_matches('8'),
+    fn parse(format: &str) -> Option<Self> {
+        match format.trim_start_matches("strict_") {
+            "epoch_millis" => Some(Self::EpochMillis(0)),
+            "epoch_second" => Some(Self::EpochSeconds(0)),
+            name => tokens(named_pattern(name)).filter(|tokens| tokens.contains(&Token::Year)).map(Self::Pattern),
+        }
+    }
+
+    /// The form to write for one alternative of a `format`. `None` if one of those before it would misread that.
+    pub fn after(earlier: &[&str], alternative: &str) -> Option<Self> {
+        let lengths = earlier.iter().fold(0, |bits, earlier| bits | misread_lengths(earlier));
+        let first_epoch = earlier.iter().find(|earlier| earlier.starts_with("epoch_"));
+        let format = match Self::parse(alternative)? {
+            Self::EpochMillis(_) if first_epoch == Some(&"epoch_second") => return Some(Self::EpochSecondsWithMillis),
+            Self::EpochMillis(_) => Self::EpochMillis(lengths),
+            Self::EpochSeconds(_) => Self::EpochSeconds(lengths),
+            format => format,
         };
-        tokens(pattern).filter(|tokens| tokens.contains(&Token::Year)).map(Self::Pattern)
+        (!earlier.iter().any(|earlier| misreads(earlier, &format))).then_some(format)
+    }
+
+    /// Whether one of these alternatives would misread a column's default form.
+    pub fn is_default_misread(earlier: &[&str], kind: &Kind) -> bool {
+        let fraction =
+            if kind.digits() == 0 { String::new() } else { format!(".{}", "S".repeat(kind.digits().into())) };
+        let time = format!("yyyy-MM-dd'T'HH:mm:ss{fraction}");
+        let patterns = match kind {
+            Kind::Date => vec!["yyyy-MM-dd".to_owned()],
+            _ => vec![format!("{time}XXX"), time],
+        };
+        let mut forms = patterns.iter().filter_map(|pattern| Self::parse(pattern));
+        forms.any(|form| earlier.iter().any(|earlier| misreads(earlier, &form)))
+    }
+
+    pub fn is_epoch(&self) -> bool {
+        !matches!(self, Self::Pattern(_))
     }
 
     pub fn fineness(&self) -> u8 {
@@ -62,19 +86,23 @@ impl DateFormat {
             _ => 1,
         };
         match self {
-            Self::EpochMillis => SECOND + 3,
-            Self::EpochSeconds => SECOND,
+            Self::EpochMillis(_) | Self::EpochSecondsWithMillis => SECOND + 3,
+            Self::EpochSeconds(_) => SECOND,
             Self::Pattern(tokens) => tokens.iter().map(of_token).max().unwrap_or(0),
         }
     }
 
     /// Appends a date that exists, read on a clock `offset` minutes ahead of UTC.
     pub fn write(&self, moment: Moment, offset: i32, out: &mut Vec<u8>) -> Option<()> {
+        let millis = || Some(moment.epoch_seconds(offset)? * 1000 + i64::from(moment.micros / 1000));
         match self {
-            Self::EpochMillis => {
-                write_integer(moment.epoch_seconds(offset)? * 1000 + i64::from(moment.micros / 1000), out)
+            Self::EpochMillis(misread_lengths) => write_epoch(millis()?, *misread_lengths, out),
+            Self::EpochSeconds(misread_lengths) => write_epoch(moment.epoch_seconds(offset)?, *misread_lengths, out),
+            Self::EpochSecondsWithMillis => {
+                // OpenSearch misreads the fraction of a negative number.
+                let (seconds, millis) = (moment.epoch_seconds(offset)?, moment.micros / 1000);
+                out.extend(format!("\"{seconds}.{:03}\"", if seconds < 0 { 0 } else { millis }).bytes());
             }
-            Self::EpochSeconds => write_integer(moment.epoch_seconds(offset)?, out),
             Self::Pattern(tokens) => {
                 // The index takes a time with no offset for UTC. A bare date stays the day that was stored.
                 let has_offset = tokens.iter().any(|token| matches!(token, Token::Offset { .. }));
@@ -86,6 +114,33 @@ impl DateFormat {
             }
         }
         Some(())
+    }
+}
+
+/// A fraction keeps a pattern such as `yyyyMMdd` from parsing the number.
+fn write_epoch(number: i64, misread_lengths: u32, out: &mut Vec<u8>) {
+    let length = number.unsigned_abs().checked_ilog10().unwrap_or(0) + 1;
+    if misread_lengths >> length & 1 == 0 {
+        write_integer(number, out);
+    } else {
+        out.extend(format!("\"{number}.0\"").bytes());
+    }
+}
+
+/// The pattern that a built-in format stands for, or else the text itself.
+pub(super) fn named_pattern(name: &str) -> &str {
+    match name {
+        "date" | "year_month_day" => "yyyy-MM-dd",
+        "year_month" => "yyyy-MM",
+        "basic_date" => "yyyyMMdd",
+        "basic_date_time" => "yyyyMMdd'T'HHmmss.SSSXX",
+        "basic_date_time_no_millis" => "yyyyMMdd'T'HHmmssXX",
+        "date_time" => "yyyy-MM-dd'T'HH:mm:ss.SSSXXX",
+        "date_time_no_millis" => "yyyy-MM-dd'T'HH:mm:ssXXX",
+        "date_hour_minute" => "yyyy-MM-dd'T'HH:mm",
+        "date_hour_minute_second" => "yyyy-MM-dd'T'HH:mm:ss",
+        "date_hour_minute_second_millis" | "date_hour_minute_second_fraction" => "yyyy-MM-dd'T'HH:mm:ss.SSS",
+        pattern => pattern.trim_start_matches('8'),
     }
 }
 

@@ -157,7 +157,7 @@ pub(super) fn judge(column: &Column, mapped: &Value) -> Option<Fit> {
                 |one: &str| ["HH", "hour", "time"].iter().any(|s| one.trim_start_matches("strict_").starts_with(s));
             format.split("||").any(is_clock).then(|| flawed(unparsed))?
         }
-        "long" | "unsigned_long" if kind.is_date() => in_date_format(kind, DateFormat::EpochMillis),
+        "long" | "unsigned_long" if kind.is_date() => in_date_format(kind, DateFormat::EpochMillis(0)),
         "byte" | "short" | "integer" | "long" | "unsigned_long" | "half_float" | "float" | "double"
         | "scaled_float"
             if !is_free_text && !kind.is_json() =>
@@ -226,12 +226,15 @@ fn judge_number(kind: &Kind, mapped: &Value) -> Option<Fit> {
 
 fn judge_date(kind: &Kind, mapped: &Value) -> Option<Fit> {
     let formats = mapped["format"].as_str().unwrap_or("date_optional_time").split("||").map(str::trim);
-    let mut fit = if formats.clone().any(DateFormat::takes_default) {
+    let formats: Vec<_> = formats.collect();
+    let default_at = formats.iter().position(|format| DateFormat::takes_default(format));
+    let mut fit = if default_at.is_some_and(|at| !DateFormat::is_default_misread(&formats[..at], kind)) {
         fit(Form::Plain, None)
     } else {
         // The first format that keeps all that the index would keep, or else the finest.
         let wanted = fineness(kind).min(SECOND + 3);
-        let best = formats.filter_map(DateFormat::parse).min_by_key(|format| wanted.saturating_sub(format.fineness()));
+        let usable = (0..formats.len()).filter_map(|at| DateFormat::after(&formats[..at], formats[at]));
+        let best = usable.min_by_key(|format| wanted.saturating_sub(format.fineness()));
         in_date_format(kind, best?)
     }?;
     if type_of(mapped) == "date_nanos" && !matches!(kind, Kind::Timestamp { .. }) {
@@ -242,7 +245,9 @@ fn judge_date(kind: &Kind, mapped: &Value) -> Option<Fit> {
 
 fn in_date_format(kind: &Kind, format: DateFormat) -> Option<Fit> {
     let flaw = (format.fineness() < fineness(kind)).then_some("has a format that drops part of the time");
-    fit(Form::Date(format), flaw)
+    let drops_early_millis =
+        format == DateFormat::EpochSecondsWithMillis && matches!(kind, Kind::DateTime { digits: 1.. });
+    fit(Form::Date(format), flaw.or(drops_early_millis.then_some("drops the fraction of a time before 1970")))
 }
 
 fn fineness(kind: &Kind) -> u8 {

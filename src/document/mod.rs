@@ -9,6 +9,7 @@ mod cell;
 mod change;
 mod charset;
 mod date_format;
+mod date_shape;
 mod decimal;
 mod decoder;
 mod field;

@@ -38,8 +38,9 @@ pub struct Cascade {
 /// How the parent's rows appear in the binlog.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ParentLogging {
-    /// Includes the hidden columns, which follow all others.
-    column_count: usize,
+    listed_columns: usize,
+    /// These follow the listed ones. Whether a functional index's are logged depends on the server's version.
+    hidden_columns: usize,
     is_key_generated: bool,
     /// MariaDB logs a DELETE from a system-versioned table as an update.
     is_versioned: bool,
@@ -60,10 +61,16 @@ impl Cascade {
     fn may_change_key(&self, map: &TableMap, kind: RowsKind, rows: &[u8]) -> Result<bool> {
         match self.logging {
             // The table has other columns than we know of, so the key may be at another position.
-            Some(logging) if logging.column_count != map.column_count() => Ok(true),
+            Some(logging) if !logging.explains(map.column_count()) => Ok(true),
             Some(logging) if !logging.is_key_generated => map.changes_columns(kind, rows, &self.on_update),
             _ => map.changes_generated_columns(kind, rows, &self.on_update),
         }
+    }
+}
+
+impl ParentLogging {
+    fn explains(&self, logged_columns: usize) -> bool {
+        [self.listed_columns, self.listed_columns + self.hidden_columns].contains(&logged_columns)
     }
 }
 
@@ -94,11 +101,12 @@ impl Server {
             if !parents.contains_key(&parent) {
                 parents.insert(parent.clone(), Parent::read(&mut session, &parent).await?);
             }
-            let Parent { columns, column_count, is_versioned } = &parents[&parent];
+            let Parent { ref columns, hidden_columns, is_versioned } = parents[&parent];
+            let listed_columns = columns.iter().map(|(position, ..)| *position).max().unwrap_or(0);
             let key = columns.iter().find(|(_, name, _)| name.to_lowercase() == column.to_lowercase());
             let ordinal = key.and_then(|(position, ..)| position.checked_sub(1)).unwrap_or(UNKNOWN_COLUMN);
             let is_key_generated = key.is_none_or(|(.., expression)| !expression.is_empty());
-            let logging = ParentLogging { column_count: *column_count, is_key_generated, is_versioned: *is_versioned };
+            let logging = ParentLogging { listed_columns, hidden_columns, is_key_generated, is_versioned };
             let on_update = Vec::from_iter(updates.then_some(ordinal));
             cascades.push(Cascade { parent, child, on_delete, on_update, logging: Some(logging) });
         }
@@ -110,7 +118,7 @@ struct Parent {
     /// The position from 1, the name and the generating expression. Positions also count columns that are not listed,
     /// such as a hidden generated primary key.
     columns: Vec<(usize, String, Vec<u8>)>,
-    column_count: usize,
+    hidden_columns: usize,
     is_versioned: bool,
 }
 
@@ -128,9 +136,8 @@ impl Parent {
         };
         let hidden_for_indexes: usize = session.one(&about_table(hidden_for_indexes, "statistics", table)).await?;
         let has_hidden_period = is_versioned && !columns.iter().any(|(.., expression)| expression == b"ROW END");
-        let last_listed = columns.iter().map(|(position, ..)| *position).max().unwrap_or(0);
-        let column_count = last_listed + hidden_for_indexes + if has_hidden_period { 2 } else { 0 };
-        Ok(Self { columns, column_count, is_versioned })
+        let hidden_columns = hidden_for_indexes + if has_hidden_period { 2 } else { 0 };
+        Ok(Self { columns, hidden_columns, is_versioned })
     }
 }
 
@@ -153,9 +160,10 @@ mod tests {
     fn an_update_of_another_column_fires_only_in_doubt() {
         let map = TableMap::parse(MAP).unwrap();
         let fires = |logging| Cascade { logging, ..released() }.is_fired_by(Some(&map), RowsKind::Update, SETS_THIRD);
-        let plain = ParentLogging { column_count: 3, is_key_generated: false, is_versioned: false };
+        let plain =
+            ParentLogging { listed_columns: 3, hidden_columns: 0, is_key_generated: false, is_versioned: false };
         assert!(!fires(Some(plain)));
-        assert!(fires(Some(ParentLogging { column_count: 2, ..plain })));
+        assert!(fires(Some(ParentLogging { listed_columns: 2, ..plain })));
         assert!(fires(Some(ParentLogging { is_key_generated: true, ..plain })));
         assert!(fires(Some(ParentLogging { is_versioned: true, ..plain })));
         assert!(fires(None));

@@ -12,6 +12,8 @@ pub mod schema;
 pub mod server;
 mod session;
 pub mod statement;
+#[cfg(test)]
+mod tests;
 mod variables;
 mod visibility;
 mod wire;

@@ -3,6 +3,7 @@
 mod charsets;
 mod copy;
 mod cut_over;
+mod date_formats;
 mod faults;
 mod following;
 mod host;
@@ -18,8 +19,10 @@ mod replay;
 mod rules;
 mod scenario;
 mod schema;
+mod sessions;
 mod shards;
 mod standby;
+mod time_zones;
 mod tls;
 mod transactions;
 mod upgrade;
