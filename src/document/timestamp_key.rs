@@ -44,8 +44,10 @@ pub(super) fn beyond(
     }
     parameters.push(seconds(micros));
     let exact = format!("UNIX_TIMESTAMP({name}) {sign} {EPOCH}");
-    // Near the ends of the type's range, FROM_UNIXTIME can give NULL.
-    if !(2 * DAY..i64::from(i32::MAX) - 2 * DAY).contains(&(micros / MICROS)) {
+    // Near the ends of the type's range FROM_UNIXTIME can give NULL, so there the bound is wider, or left out.
+    let safe = 2 * DAY * MICROS..=(i64::from(i32::MAX) - 2 * DAY) * MICROS;
+    let micros = if greater { micros.min(*safe.end()) } else { micros.max(*safe.start()) };
+    if !safe.contains(&micros) {
         return exact;
     }
     // The local time by the present offset, or by the offset of a day later (or earlier) if that admits more rows.

@@ -13,7 +13,7 @@ use crate::support::{Case, MySqlOptions, block_on, runtime, until};
 /// Sets global variables, and leaves them for binlog2es alone: the test's own queries need the defaults.
 fn assert_copies_under(case: &Case, label: &str, settings: &[&str]) {
     let (mut admin, index) = (case.session(), case.index(label));
-    let binlog2es = case.binlog2es().rule("t", &index, "time_zone = '+00:00'").set("--memory", "16MiB");
+    let binlog2es = case.binlog2es().rule("t", &index, "").set("--memory", "16MiB");
     let assign = |value: fn(&str) -> String| settings.iter().map(|&setting| value(setting)).collect::<String>();
     let set = assign(|setting| format!("SET GLOBAL {setting};"));
     let reset = assign(|setting| format!("SET GLOBAL {} = DEFAULT;", setting.split(' ').next().unwrap()));
