@@ -78,7 +78,7 @@ impl Given {
                 "give the key's `encoded` value alone",
             )),
             (None, Some(key)) => Ok(Some(Auth::ApiKey(key))),
-            (None, None) if self.password_file.is_given() && !self.password_file.yields_to(&self.nodes) => {
+            (None, None) if self.password_file.is_given() && !self.password_file.is_overridden_by(&self.nodes) => {
                 Err(self.password_file.fault("is given without a user", "name one in the URL: https://user@host:9200"))
             }
             (None, None) => Ok(None),

@@ -9,8 +9,8 @@ use super::secret::mask;
 use crate::document::Rule;
 use crate::fault::Fault;
 
-/// Room for tens of thousands of rules, while a path to a device or a dump fails at once.
-const LARGEST_FILE: u64 = 16 << 20;
+/// Enough for tens of thousands of rules. A wrong path, such as a device or a dump, then fails quickly.
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Source {
@@ -67,7 +67,7 @@ pub(super) fn read(path: &Path) -> Result<(Options, Vec<Rule>, Source), Fault> {
 /// Without a byte order mark, and with plain line ends, which toml would keep as they are inside long strings.
 pub(super) fn read_text(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
-    if File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 > LARGEST_FILE {
+    if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it is over 16 MiB"));
     }
     match encoding_rs::UTF_8.decode(&bytes) {

@@ -15,7 +15,7 @@ use super::file::Source;
 use super::secret::Secret;
 use crate::fault::Fault;
 
-/// Taking any text never fails, so neither clap nor toml has a reason to quote it in an error.
+/// A setting's raw text. It accepts any text, so that clap and toml never quote a password in an error.
 #[derive(Clone, Default)]
 pub(super) struct Given {
     values: Arc<Mutex<Vec<String>>>,
@@ -62,9 +62,9 @@ impl<'de> Deserialize<'de> for Given {
 /// it. Both sides share this parser, so every occurrence adds to one list and yields that list. The order is
 /// clap's own, not always the order typed.
 #[derive(Clone, Default)]
-pub(super) struct Gather(Given);
+pub(super) struct ListParser(Given);
 
-impl TypedValueParser for Gather {
+impl TypedValueParser for ListParser {
     type Value = Given;
 
     fn parse_ref(&self, command: &clap::Command, arg: Option<&clap::Arg>, value: &OsStr) -> Result<Given, clap::Error> {
@@ -87,12 +87,12 @@ impl TypedValueParser for Gather {
     }
 }
 
-/// The values that won for one setting; none if it was not given.
+/// One setting's values, from the source that has priority. Empty if it was not given.
 pub(super) struct Setting {
     pub values: Vec<String>,
-    /// What a message calls it.
+    /// The setting's name and source, for messages.
     name: String,
-    /// Of the file, if that is where the values are from.
+    /// The configuration file's folder, if the values come from that file.
     folder: Option<PathBuf>,
 }
 
@@ -121,7 +121,7 @@ impl Setting {
     }
 
     /// Whether this is from the file and `other` from a flag or the environment.
-    pub fn yields_to(&self, other: &Self) -> bool {
+    pub fn is_overridden_by(&self, other: &Self) -> bool {
         self.is_from_file() && !other.is_from_file() && other.is_given()
     }
 

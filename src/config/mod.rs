@@ -1,6 +1,6 @@
 //! Settings: a flag wins over the environment, which wins over the file, which wins over the default.
 //!
-//! No message made here repeats a value, because a password typed in the wrong place is still a password.
+//! No message here quotes a value, because the user may have typed a password in the wrong place.
 
 mod cluster;
 mod file;
@@ -32,9 +32,9 @@ use given::Setting;
 
 const DEFAULT_TABLES: [&str; 2] = ["billing_event", "billing_result"];
 const DEFAULT_MEMORY: usize = 512 << 20;
-const LEAST_MEMORY: usize = 16 << 20;
+const MIN_MEMORY: usize = 16 << 20;
 /// Leaves most of an id's 512 bytes to the key.
-const LONGEST_ID_PREFIX: usize = 128;
+const MAX_ID_PREFIX_BYTES: usize = 128;
 const MINUTE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -111,7 +111,7 @@ impl Options {
                 "a name such as Asia/Bangkok (with tzdata installed), an offset such as +07:00, or none",
                 time_zone,
             )?,
-            // The file's list only adds to its rules. Taken as a choice, it would have `verify` pass over their tables.
+            // The file's list adds tables and does not narrow commands. Otherwise `verify` would skip the rules' tables.
             tables: if setting!(table).is_from_file() { Vec::new() } else { tables },
             state: setting!(state).path()?.unwrap_or_else(|| "./binlog2es-state".into()),
             http: setting!(http).parse("an address and a port, such as 127.0.0.1:9630", address)?,
@@ -146,7 +146,7 @@ fn address(text: &str) -> Option<SocketAddr> {
 
 fn memory(text: &str) -> Option<usize> {
     let bytes = text.parse::<ByteSize>().ok()?.as_u64();
-    usize::try_from(bytes).ok().filter(|bytes| *bytes >= LEAST_MEMORY)
+    usize::try_from(bytes).ok().filter(|bytes| *bytes >= MIN_MEMORY)
 }
 
 fn time_zone(text: &str) -> Option<String> {
@@ -155,7 +155,7 @@ fn time_zone(text: &str) -> Option<String> {
 }
 
 fn id_prefix(text: &str) -> Option<String> {
-    (text.len() <= LONGEST_ID_PREFIX && !text.contains(char::is_control)).then(|| text.to_owned())
+    (text.len() <= MAX_ID_PREFIX_BYTES && !text.contains(char::is_control)).then(|| text.to_owned())
 }
 
 fn tables(setting: &Setting) -> Result<Vec<String>, Fault> {

@@ -4,7 +4,7 @@ use clap::{Arg, ArgAction, ValueHint};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::given::{Gather, Given};
+use super::given::{Given, ListParser};
 use crate::document::Rule;
 
 // A doc comment here would become the program's description in --help.
@@ -93,6 +93,6 @@ impl SettingArg for Arg {
     }
 
     fn repeatable(self, value_name: &'static str) -> Self {
-        self.setting(value_name).action(ArgAction::Append).value_parser(Gather::default())
+        self.setting(value_name).action(ArgAction::Append).value_parser(ListParser::default())
     }
 }

@@ -79,7 +79,8 @@ pub(super) fn decode(part: &str) -> Option<String> {
     percent_decode_str(part).decode_utf8().ok().map(Into::into)
 }
 
-/// A secret's file wins over the same secret given in place, unless that outranks it as a flag outranks a key.
+/// A password file has priority over a password in the URL, unless the URL is a flag or a variable and the password
+/// file is named only in the configuration file.
 pub(super) fn choose(in_place: Option<Secret>, place: &Setting, file: &Setting) -> Result<Option<Secret>, Fault> {
-    if in_place.is_some() && file.yields_to(place) { Ok(in_place) } else { Ok(file.read_secret()?.or(in_place)) }
+    if in_place.is_some() && file.is_overridden_by(place) { Ok(in_place) } else { Ok(file.read_secret()?.or(in_place)) }
 }

@@ -1,4 +1,4 @@
-//! What a row becomes on its way to the index.
+//! A change: one row's write or delete, waiting to be sent to the index.
 
 use std::sync::Arc;
 
@@ -77,8 +77,8 @@ impl Change {
 
 pub enum Decoded {
     Change(Change),
-    /// The log tells which row changed, but not all that it now holds.
+    /// The binlog gives the row's key, but not all its values.
     Reread(Key),
-    /// The log does not tell which row changed, or where its document was.
+    /// The binlog does not give the row's key, or the old place of its document.
     RereadTable,
 }

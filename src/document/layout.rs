@@ -64,7 +64,7 @@ pub enum Kind {
     },
     Float,
     Double,
-    /// A stored layout leaves the charset out, to be had again by the column's collation.
+    /// A stored layout leaves the charset out. It is loaded again from the column's collation.
     Text(#[serde(skip)] Charset),
     /// The log leaves out the zero bytes that fill a BINARY up to `width`, which is 0 for the other binary types.
     Binary {

@@ -1,43 +1,36 @@
-//! Rows to documents: cells to JSON, ids, mappings and rules. No I/O.
+//! Turns rows into documents. Nothing here does I/O.
 //!
-//! A row reaches the index by two roads, the binlog and SELECT, and must give the same bytes by both. So each road
-//! only turns its own encoding into a `Cell`, which borrows from its input, and everything after that is shared: the
-//! field writers, the key, the filter and the place. What the log does not tell exactly is never guessed: the decoder
-//! asks for the row to be read again.
+//! | Module | Job |
+//! |---|---|
+//! | `layout` | A table's columns and keys |
+//! | `rule` | A `[[rule]]` of the configuration file, with its filter and its index name |
+//! | `mapping` | The index's mapping, and the form in which it wants each field |
+//! | `plan` | Those three compiled together; document ids |
+//! | `binlog`, `select` | The two sources of rows. Both produce a `change` |
+//! | `value` | Single values of each SQL type |
+//!
+//! A row must give the same bytes from both sources. So each source only converts its own encoding to a `Cell`, and
+//! all later steps are shared: the fields, the key, the filter, the index name and the routing. If the binlog does not
+//! hold a value exactly, the decoder does not guess. It asks for the row to be read again from MySQL.
 
-mod cell;
+mod binlog;
 mod change;
-mod charset;
-mod date_format;
-mod date_shape;
-mod decimal;
-mod decoder;
-mod field;
-mod filter;
-mod id;
-mod index_name;
-mod json;
 mod layout;
 mod mapping;
 mod plan;
-mod recognise;
 mod rule;
 mod select;
-mod spatial;
-mod table_map;
-mod temporal;
 #[cfg(test)]
 mod tests;
-mod text;
-mod timestamp_key;
+mod value;
 
+pub use binlog::decoder::Decoder;
+pub use binlog::table_map::{RowsKind, TableMap, table_of};
 pub use change::{Change, Decoded, Key, Place, Places, Row};
-pub use charset::{Charset, CodeTable};
-pub use decoder::Decoder;
-pub use id::Owner;
-pub use index_name::check_index_name;
 pub use layout::{Column, KeyPart, Kind, Label, Layout, UniqueKey};
+pub use plan::id::Owner;
 pub use plan::{Plan, Target};
 pub use rule::Rule;
-pub use table_map::{RowsKind, TableMap, table_of};
-pub use text::write_escaped;
+pub use rule::index_name::check_index_name;
+pub use value::charset::{Charset, CodeTable};
+pub use value::text::write_escaped;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::table_map::code;
+use super::binlog::table_map::code;
 use super::*;
 use crate::fault::Fault;
 use crate::table::TableName;

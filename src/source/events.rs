@@ -15,7 +15,7 @@ use super::statement::Statement;
 use super::wire::*;
 use crate::document::RowsKind;
 
-/// The server no longer has the log that a position belongs to.
+/// The server no longer has the binlog of a position: it was purged or reset, or this is another server.
 #[derive(Debug)]
 pub struct LostHistory(pub String);
 
@@ -26,7 +26,7 @@ pub struct Damaged(pub String);
 pub enum Entry<'a> {
     /// The position has moved, or time has passed, outside a transaction.
     Idle,
-    /// The position is complete for the start of its file.
+    /// The file's header has been read, so the position now has the file's time and GTIDs.
     FileStart,
     /// The position's file ended with neither a Rotate nor a Stop event, so the server crashed. It may have lost
     /// transactions that it had logged. The position moves to the next file after this.
@@ -44,9 +44,9 @@ pub enum Entry<'a> {
         kind: RowsKind,
         rows: &'a [u8],
     },
-    /// One that may change tables.
+    /// A statement that may change tables.
     Statement(Statement),
-    /// Some of the transaction's rows may have been taken back.
+    /// Some of the transaction's rows may have been rolled back.
     Undo,
     /// An incident, or a kind of event from a later server. Any table may have changed.
     Unknown(u8),
@@ -103,11 +103,11 @@ impl Events {
 
     /// Errors of `visit` pass through unchanged. A fault in the event is [`Damaged`].
     pub fn read(&mut self, raw: &[u8], visit: &mut impl Visit) -> Result<()> {
-        let (start, mut passed_on) = (self.offset, false);
+        let (start, mut visit_failed) = (self.offset, false);
         let result = self.frame(raw, &mut |entry: Entry<'_>, position: &Position| {
-            visit(entry, position).inspect_err(|_| passed_on = true)
+            visit(entry, position).inspect_err(|_| visit_failed = true)
         });
-        result.map_err(|error| match passed_on || error.is::<LostHistory>() {
+        result.map_err(|error| match visit_failed || error.is::<LostHistory>() {
             true => error,
             false => Damaged(format!("the event at {}:{start} is damaged: {error}", self.position.point.file)).into(),
         })
@@ -122,7 +122,7 @@ impl Events {
         let artificial = header.flags & ARTIFICIAL != 0 || header.end == 0;
         let checksummed = match header.kind {
             FORMAT_DESCRIPTION => raw[raw.len() - CHECKSUM - 1] != 0,
-            // One made up for the link comes before the description that would say whether it has a checksum.
+            // An artificial Rotate comes before the format description, which says whether events have checksums.
             ROTATE if artificial => intact(),
             _ => self.checksummed,
         };

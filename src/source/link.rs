@@ -29,7 +29,7 @@ use crate::config::MysqlUrl;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The same as mysql_cdc's own limit.
-const SILENCE: Duration = Duration::from_secs(11);
+const READ_TIMEOUT: Duration = Duration::from_secs(11);
 const FULL_PACKET: usize = 0xFF_FFFF;
 const READ_BYTES: usize = 32 << 10;
 
@@ -48,15 +48,15 @@ enum Transport {
 
 /// How much of the log is wanted.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
-    Onward,
-    /// The first few events. For those, the quarter of a second that mysql_cdc takes to log in would be all the cost.
-    Glance,
+pub enum Extent {
+    Stream,
+    /// Only the first few events. These do not use mysql_cdc, which takes a quarter of a second to log in.
+    FileHeader,
 }
 
 impl Link {
     /// Fails with [`LostHistory`] if another server has the address.
-    pub fn open(server: &Server, from: &Point, reach: Reach) -> Result<Self> {
+    pub fn open(server: &Server, from: &Point, extent: Extent) -> Result<Self> {
         let runtime = Handle::current();
         // This also gives mysql_cdc the connect time-out and the clear refusals that it lacks.
         let (conn, identity) = runtime.block_on(server.pool.connect())?;
@@ -64,10 +64,10 @@ impl Link {
             server.reconnect();
             bail!(LostHistory(format!("server {} has taken the place of {}", identity.server, from.server)));
         }
-        // Replicas that share an id throw each other off, and configured ids are rarely in the upper half.
+        // MySQL disconnects a replica when another uses its id. Configured ids are rarely above 2^31.
         let replica_id = fastrand::u32(1 << 31..);
         let offset = u32::try_from(from.offset)?;
-        let suits_cdc = !identity.encrypted && reach == Reach::Onward;
+        let suits_cdc = !identity.encrypted && extent == Extent::Stream;
         let plain = if suits_cdc { open_cdc(server.url(), replica_id, &from.file, offset)? } else { None };
         let transport = match plain {
             Some(events) => Transport::Cdc(BufReader::with_capacity(READ_BYTES, socket_of(events))),
@@ -97,7 +97,7 @@ impl Link {
                 }
             }
             Transport::Async(stream, runtime) => loop {
-                let read = || runtime.block_on(async { timeout(SILENCE, stream.next()).await });
+                let read = || runtime.block_on(async { timeout(READ_TIMEOUT, stream.next()).await });
                 let next = catch_unwind(AssertUnwindSafe(read)).map_err(|_| anyhow!("the replica link was garbled"))?;
                 let event = next.context("the replica link went silent")?.context("MySQL ended the replica link")?;
                 let event = event.map_err(|error| async_refusal(&self.account, error))?;
@@ -158,9 +158,11 @@ async fn open_async(mut conn: Conn, request: BinlogStreamRequest<'_>, account: &
     let open = async {
         let period = HEARTBEAT.as_nanos();
         // The link holds no lock, so the server may wait longer for it than for our other connections.
-        let patience = "net_write_timeout = CAST(GREATEST(@@global.net_write_timeout, 60) AS UNSIGNED)";
-        conn.query_drop(format!("SET @master_heartbeat_period = {period}, @mariadb_slave_capability = 4, {patience}"))
-            .await?;
+        let write_timeout = "net_write_timeout = CAST(GREATEST(@@global.net_write_timeout, 60) AS UNSIGNED)";
+        conn.query_drop(format!(
+            "SET @master_heartbeat_period = {period}, @mariadb_slave_capability = 4, {write_timeout}"
+        ))
+        .await?;
         conn.get_binlog_stream(request).await
     };
     timeout(CONNECT_TIMEOUT, open).await.context("cannot open the replica link")?.map_err(|e| async_refusal(account, e))
@@ -186,7 +188,7 @@ fn async_refusal(account: &str, error: mysql_async::Error) -> anyhow::Error {
 fn refusal(account: &str, code: u16, message: &str) -> anyhow::Error {
     match code {
         1045 | 1227 => missing_grant(account, message).into(),
-        // A network failure while sending has this code too, but then nobody hears it.
+        // A network failure on the server has this code too, but that error never reaches us.
         1236 => LostHistory(format!("MySQL cannot send its log from there ({message})")).into(),
         _ => anyhow!("MySQL ended the replica link: {message} ({code})"),
     }

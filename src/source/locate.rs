@@ -66,9 +66,9 @@ impl<'a> Locator<'a> {
         }
     }
 
-    /// Where a position that the stream cannot resume from is now, if its GTIDs can say.
+    /// Uses its GTIDs to find a position again after a failover or a purge. `None` if they cannot be used.
     pub fn relocate(&self, lost: &Position) -> Result<Option<Position>> {
-        // On the same server, anything but a purge is a reset, which hands the same GTIDs out again.
+        // On the same server, a lost file that was not purged means a reset, after which GTIDs are used again.
         let purged = file_number(&lost.point.file) < file_number(self.files.oldest()?);
         if lost.gtids.is_empty() || (lost.point.server == self.head.server && !purged) {
             return Ok(None);
@@ -158,7 +158,7 @@ impl<'a> Locator<'a> {
         Log::skip_header(self.server, self.start_of(file)?)
     }
 
-    /// `is_early` must hold for a first run of files and for none after it.
+    /// A binary search. `is_early` must be true for the files up to some file, and false for all after it.
     fn last_file_where(&self, is_early: impl Fn(&Position) -> bool) -> Result<Option<Position>> {
         let (mut candidates, mut found) = (self.files.0.as_slice(), None);
         while !candidates.is_empty() {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::runtime::Handle;
 
 use super::events::{Entry, Events, Visit};
-use super::link::{Link, Reach};
+use super::link::{Extent, Link};
 use super::position::{FILE_START, Point, Position};
 use super::server::Server;
 use super::statement::{Effect, Statement};
@@ -25,14 +25,14 @@ impl Log {
         if from.point.offset > u32::MAX.into() || ends_old_file(server, &from.point)? {
             start.point.offset = FILE_START;
         }
-        let mut log = Self { link: Link::open(server, &start.point, Reach::Onward)?, events: Events::new(start) };
+        let mut log = Self { link: Link::open(server, &start.point, Extent::Stream)?, events: Events::new(start) };
         log.read_to(&from.point, &mut |_: Entry<'_>, _: &Position| Ok(()))?;
         Ok(log)
     }
 
     /// From the start of a file to the position before its first transaction, which has the file's time and GTIDs.
     pub fn skip_header(server: &Server, start: Position) -> Result<Position> {
-        let mut log = Self { link: Link::open(server, &start.point, Reach::Glance)?, events: Events::new(start) };
+        let mut log = Self { link: Link::open(server, &start.point, Extent::FileHeader)?, events: Events::new(start) };
         let mut started = false;
         while !started {
             log.receive()?.decode(&mut |entry: Entry<'_>, _: &Position| {
@@ -66,7 +66,7 @@ fn ends_old_file(server: &Server, point: &Point) -> Result<bool> {
     Ok(files.size_of(&point.file) == Some(point.offset))
 }
 
-/// An event that has arrived. Waiting and decoding are apart so that each can be timed.
+/// An event that has arrived. Waiting and decoding are separate calls, so that each can be timed.
 pub struct Received<'a> {
     pub raw: &'a [u8],
     events: &'a mut Events,
@@ -78,7 +78,7 @@ impl Received<'_> {
     }
 }
 
-/// What a statement does to the table's definition, taking the worst where that cannot be told.
+/// What a statement does to the table's definition, or the most severe effect if that is unknown.
 pub fn effect_on(statement: &Statement, table: &TableName) -> Option<Effect> {
     // Servers differ on whether case matters in names.
     let same = |ours: &str, theirs: &str| ours.eq_ignore_ascii_case(theirs) || ours == theirs.to_lowercase();

@@ -8,6 +8,7 @@ mod link;
 pub mod locate;
 pub mod log;
 pub mod position;
+mod rows;
 pub mod schema;
 pub mod server;
 mod session;

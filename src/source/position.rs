@@ -22,7 +22,7 @@ pub struct Point {
 }
 
 impl Point {
-    /// Points on different servers do not compare, so neither reaches the other.
+    /// Whether this point is at or after `other`. Always false for points on different servers.
     pub fn reaches(&self, other: &Self) -> bool {
         self.server == other.server
             && if self.file == other.file {
@@ -48,7 +48,7 @@ pub fn file_number(file: &str) -> Option<u64> {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     pub point: Point,
-    /// When the file was created, which tells it from a namesake after a reset or a restore.
+    /// When the file was created. After a reset or a restore, another file can have the same name.
     pub created: Option<u32>,
     /// Every transaction before the point.
     pub gtids: GtidSet,

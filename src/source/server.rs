@@ -1,29 +1,21 @@
 //! The SQL queries that we send to MySQL. None of them writes, or takes more locks than a plain SELECT.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
-use mysql_async::prelude::{Protocol, Queryable};
-use mysql_async::{QueryResult, Row, Value};
-use tokio::time::timeout;
+use mysql_async::Row;
 
 pub use super::cascade::Cascade;
 use super::position::{Point, file_number};
+pub use super::rows::Selected;
 use super::schema::{self, Charsets};
-use super::session::{CLIENT_ZONE, Connection, Pool, Session, binlog_off, error_code};
+use super::session::{Pool, Session, binlog_off, error_code};
 pub use super::variables::Variables;
 use crate::config::MysqlUrl;
-use crate::document::{Change, Layout, Plan};
+use crate::document::Layout;
 use crate::table::TableName;
-
-const ROW_TIMEOUT: Duration = Duration::from_secs(60);
-/// How much of an unwanted result is read to keep its connection. Past this, a new connection costs less.
-const MOST_DISCARDED_BYTES: usize = 256 << 10;
 
 const UNKNOWN_DATABASE: u16 = 1049;
 const NO_SUCH_TABLE: u16 = 1146;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
-const TOO_MANY_PREPARED_STATEMENTS: u16 = 1461;
 
 const CLOCK: &str = "CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS UNSIGNED)";
 
@@ -35,16 +27,6 @@ pub struct Server {
 #[derive(Default)]
 pub struct LogFiles(pub Vec<(String, u64)>);
 
-/// Rows as documents, in the order in which MySQL gave them.
-pub struct Selected {
-    pub changes: Vec<Change>,
-    pub bytes: usize,
-    /// False if rows were left out to stay within the byte limit.
-    pub whole: bool,
-    /// The end of the log after the read: nothing later is in the rows.
-    pub head: Point,
-}
-
 impl Server {
     pub fn new(url: MysqlUrl) -> Self {
         Self { pool: Pool::new(url), charsets: Charsets::default() }
@@ -54,7 +36,7 @@ impl Server {
         &self.pool.url
     }
 
-    /// Makes the next question go to whichever server has the address now.
+    /// Closes the idle connections, so that the next query reaches the server that has the address now.
     pub fn reconnect(&self) {
         self.pool.forget_idle();
     }
@@ -150,33 +132,6 @@ impl Server {
         self.charsets.fill(&mut self.pool.session().await?, layout).await
     }
 
-    /// Runs one of the plan's statements. It waits a second for the table's metadata lock, as [`Self::layout`] does.
-    pub async fn select(&self, plan: &Plan, query: (String, Vec<Value>), most_bytes: usize) -> Result<Selected> {
-        let mut session = self.pool.session().await?;
-        if plan.reads_in_client_zone() {
-            session.rows(&format!("SET time_zone = {CLIENT_ZONE}")).await?;
-        }
-        let mut conn = session.take()?;
-        let mut reader = RowReader { plan, most_bytes, changes: Vec::new(), bytes: 0, whole: true };
-        let is_drained = reader.run(&mut conn, query).await.map_err(|error| match error.downcast() {
-            Ok(error) => session.explain(error),
-            Err(error) => error,
-        })?;
-        if is_drained {
-            session.put_back(conn);
-            if plan.reads_in_client_zone() {
-                session.rows("SET time_zone = '+00:00'").await?;
-            }
-        } else {
-            let server = session.identity.server.clone();
-            drop((conn, session));
-            session = self.pool.session().await?;
-            self.require_server(&mut session, &server)?;
-        }
-        let RowReader { changes, bytes, whole, .. } = reader;
-        Ok(Selected { changes, bytes, whole, head: head(&mut session).await? })
-    }
-
     /// Fails, and closes the connections, if the session has reached another server than this one.
     pub(super) fn require_server(&self, session: &mut Session<'_>, server: &str) -> Result<()> {
         if *session.identity.server != *server {
@@ -185,50 +140,6 @@ impl Server {
             bail!("another server has taken MySQL's address");
         }
         Ok(())
-    }
-}
-
-/// Turns the rows of one SELECT into documents, up to a limit of bytes.
-struct RowReader<'a> {
-    plan: &'a Plan,
-    most_bytes: usize,
-    changes: Vec<Change>,
-    bytes: usize,
-    whole: bool,
-}
-
-impl RowReader<'_> {
-    /// Returns whether the result was read to its end. If not, the connection cannot be used again.
-    async fn run(&mut self, conn: &mut Connection, (sql, parameters): (String, Vec<Value>)) -> Result<bool> {
-        match timeout(ROW_TIMEOUT, conn.prep(sql.as_str())).await? {
-            // The limit is for the whole server, and no session can raise it.
-            Err(mysql_async::Error::Server(refusal)) if refusal.code == TOO_MANY_PREPARED_STATEMENTS => {
-                let text = self.plan.unprepared(&sql, &parameters);
-                self.read(timeout(ROW_TIMEOUT, conn.query_iter(text)).await??, true).await
-            }
-            statement => self.read(timeout(ROW_TIMEOUT, conn.exec_iter(statement?, parameters)).await??, false).await,
-        }
-    }
-
-    async fn read(&mut self, mut rows: QueryResult<'_, '_, impl Protocol>, is_text: bool) -> Result<bool> {
-        let (mut discarded_bytes, mut scratch) = (0, Vec::new());
-        while let Some(mut row) = timeout(ROW_TIMEOUT, rows.next()).await?? {
-            self.whole &= self.bytes < self.most_bytes;
-            if self.whole {
-                if is_text {
-                    self.plan.parse_text_row(&mut row);
-                }
-                let change = self.plan.read_row(row, &mut scratch)?;
-                self.bytes += size_of::<Change>() + change.row.as_ref().map_or(0, |row| row.size());
-                self.changes.push(change);
-            } else {
-                discarded_bytes += row.unwrap().iter().map(Value::bin_len).sum::<u64>() as usize;
-                if discarded_bytes > MOST_DISCARDED_BYTES {
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
     }
 }
 
@@ -243,7 +154,7 @@ async fn log_status(session: &mut Session<'_>) -> Result<Row> {
     Ok(rows.pop().ok_or_else(binlog_off)?)
 }
 
-async fn head(session: &mut Session<'_>) -> Result<Point> {
+pub(super) async fn head(session: &mut Session<'_>) -> Result<Point> {
     let (file, offset) = file_and_offset(&log_status(session).await?)?;
     Ok(Point { server: session.identity.server.clone(), file: file.into(), offset })
 }

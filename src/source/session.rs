@@ -18,7 +18,7 @@ use crate::table::{TableName, quote_identifier};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(15);
-const MOST_SESSIONS: usize = 8;
+const MAX_SESSIONS: usize = 8;
 /// The largest packet that MySQL sends.
 const MAX_PACKET: usize = 1 << 30;
 
@@ -46,13 +46,14 @@ const SETUP: &str = "SET NAMES utf8mb4; \
 /// The time zone that an ordinary client has: the one that `init_connect` set, or else the global one.
 pub const CLIENT_ZONE: &str = "COALESCE(@binlog2es_zone, @@global.time_zone)";
 
-/// What one connection found at the address. After a failover, older connections may still reach another server.
+/// The server that one connection reached. After a failover, older connections may still reach another server.
 #[derive(Debug, Clone)]
 pub struct Identity {
     pub server: Arc<str>,
     pub mariadb: bool,
     pub version: (u16, u16, u16),
     pub encrypted: bool,
+    pub max_packet_bytes: u64,
     /// As a GRANT names it.
     pub account: Arc<str>,
 }
@@ -88,7 +89,7 @@ pub struct Pool {
     permits: Semaphore,
 }
 
-/// A borrowed connection. It goes back to the pool only if all that was asked of it succeeded.
+/// A borrowed connection. It goes back to the pool only if it is intact and outside a transaction.
 pub struct Session<'a> {
     pool: &'a Pool,
     conn: Option<Connection>,
@@ -99,7 +100,7 @@ pub struct Session<'a> {
 
 impl Pool {
     pub fn new(url: MysqlUrl) -> Self {
-        Self { url, idle: Mutex::default(), permits: Semaphore::new(MOST_SESSIONS) }
+        Self { url, idle: Mutex::default(), permits: Semaphore::new(MAX_SESSIONS) }
     }
 
     pub async fn session(&self) -> Result<Session<'_>> {
@@ -142,14 +143,22 @@ impl Pool {
             conn => conn?,
         };
         conn.query_drop(SETUP).await?;
-        let about: Option<(String, String)> = conn.query_first("SELECT VERSION(), CURRENT_USER()").await?;
-        let (version, account) = about.unwrap_or_default();
+        let about: Option<(String, String, u64)> =
+            conn.query_first("SELECT VERSION(), CURRENT_USER(), @@max_allowed_packet").await?;
+        let (version, account, max_packet_bytes) = about.unwrap_or_default();
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         let account = format!("{}@{}", quote_identifier(user), quote_identifier(host)).into();
         let mariadb = version.contains("MariaDB");
         let id = if mariadb { "SELECT CONCAT(@@server_id)" } else { "SELECT @@server_uuid" };
         let server: String = conn.query_first(id).await?.unwrap_or_default();
-        let identity = Identity { server: server.into(), mariadb, version: conn.server_version(), encrypted, account };
+        let identity = Identity {
+            server: server.into(),
+            mariadb,
+            version: conn.server_version(),
+            encrypted,
+            max_packet_bytes,
+            account,
+        };
         Ok((conn, identity))
     }
 
@@ -193,7 +202,7 @@ impl Pool {
 }
 
 impl Session<'_> {
-    /// The connection, for one use that must end with [`Self::put_back`] if it went well.
+    /// Takes the connection out. Call [`Self::put_back`] if it can be used again.
     pub fn take(&mut self) -> Result<Connection> {
         self.conn.take().context("the connection to MySQL was lost")
     }
@@ -222,7 +231,7 @@ impl Session<'_> {
         let answer = timeout(QUERY_TIMEOUT, conn.query(sql)).await;
         match answer {
             Ok(Ok(_) | Err(Error::Server(_))) => self.put_back(conn),
-            // What broke this connection has most likely broken its siblings.
+            // Whatever broke this connection has probably broken the idle ones too.
             _ => self.pool.forget_idle(),
         }
         answer.context("MySQL does not answer")?.map_err(|error| self.explain(error))

@@ -1,7 +1,7 @@
 //! What the SQL of a Query event does to tables.
 //!
-//! The server has already accepted the statement, so nothing here validates it. Only a form that is recognised gets a
-//! mild answer: a wrong severe one costs a needless re-read, and a wrong mild one leaves the index wrong for good.
+//! The server has already accepted the statement, so nothing here validates it. An unrecognised form gets the most
+//! severe effect. Too severe an effect costs only a re-read, while too mild a one leaves the index wrong.
 //! The same text can mean different things under different SQL modes, so it is read under each, and the most severe
 //! reading wins.
 
@@ -77,7 +77,7 @@ fn xid(gtrid: &[u8], bqual: &[u8], format: u64) -> String {
 
 fn read(sql: &[u8], default_database: &str) -> Statement {
     let readings = Readings::of(sql);
-    let verdicts = readings.each.iter().map(|tokens| grammar::judge(tokens, readings.are_whole, default_database));
+    let verdicts = readings.each.iter().map(|tokens| grammar::classify(tokens, readings.are_whole, default_database));
     match verdicts.reduce(more_severe).unwrap_or(Verdict::Unknown) {
         Verdict::Known(Statement::Ddl { tables, opens_transaction, adds_cascade, drops_constraint }) => {
             Statement::Ddl { tables: once_each(tables), opens_transaction, adds_cascade, drops_constraint }

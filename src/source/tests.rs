@@ -187,6 +187,20 @@ fn a_select_stops_the_server_soon_after_its_limit() {
 }
 
 #[test]
+fn a_query_over_the_packet_limit_is_a_fault_with_a_remedy() {
+    let case = Case::private(MySqlOptions::default().with(["--max-allowed-packet=64K"]));
+    case.sql("CREATE TABLE t (id VARCHAR(500) PRIMARY KEY)");
+    let server = connect(&case.mysql);
+    let plan = plan_of(&server, &TableName::new(&case.name, "t"));
+    let select = |count| {
+        let keys = vec!["k".repeat(500).into(); count];
+        block_on(server.select(&plan, plan.select_keys(&keys).unwrap(), 1))
+    };
+    assert!(select(40).unwrap().whole);
+    assert!(select(200).err().unwrap().to_string().contains("SET GLOBAL max_allowed_packet"));
+}
+
+#[test]
 fn variables_give_whole_gtid_sets_the_zone_and_durability() {
     let server = MySqlOptions::default().version("8.4.2").gtids(true).start();
     for origin in 1..=40 {

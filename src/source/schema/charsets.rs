@@ -1,4 +1,4 @@
-//! Conversion tables for legacy charsets. The server converts every code once, so they agree with it by construction.
+//! Conversion tables for legacy charsets. The server converts every code once, so they always agree with it.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;

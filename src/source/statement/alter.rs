@@ -78,7 +78,7 @@ fn partition_command(mut sql: Cursor) -> Option<Effect> {
     if sql.eat_any(&["DROP PARTITION", "TRUNCATE PARTITION"]) {
         Some(Empties)
     } else if sql.eat("REORGANIZE PARTITION") {
-        // Rows whose value the new lists leave out are dropped without a word.
+        // MySQL silently drops the rows whose value is not in the new lists.
         Some(if sql.holds("VALUES IN") { Rewrites } else { KeepsColumns })
     } else {
         sql.eat_any(KEEPING_PARTITION_COMMANDS).then_some(KeepsColumns)

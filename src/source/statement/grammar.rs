@@ -63,7 +63,7 @@ const HARMLESS_OBJECTS: &[&str] = &[
     "SQL SECURITY",
 ];
 
-pub fn judge(tokens: &[Token], is_whole: bool, default_database: &str) -> Verdict {
+pub fn classify(tokens: &[Token], is_whole: bool, default_database: &str) -> Verdict {
     let tokens = tokens.strip_suffix(&[Token::SemiColon]).unwrap_or(tokens);
     let mut sql = Cursor::new(tokens, default_database);
     while sql.eat("SET STATEMENT") {

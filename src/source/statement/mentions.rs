@@ -1,4 +1,4 @@
-//! The names that a statement may hold, for when its effect cannot be worked out.
+//! The table and database names that may appear in a statement whose effect is unknown.
 
 use std::fmt;
 
@@ -39,7 +39,7 @@ impl Mentions {
         database.to_lowercase() == self.default_database || self.has_name(database, qualifies)
     }
 
-    fn has_name(&self, name: &str, is_followed_well: impl Fn(&str) -> bool) -> bool {
+    fn has_name(&self, name: &str, accepts_rest: impl Fn(&str) -> bool) -> bool {
         let may_be_spelled_otherwise =
             name.contains(['`', '"']) || (!name.is_ascii() && self.text.contains(char::REPLACEMENT_CHARACTER));
         // A digit before a name may be the version of a `/*!` comment.
@@ -49,7 +49,7 @@ impl Mentions {
                 let (before, after) = (&self.text[..at], &self.text[at + found.len()..]);
                 !before.ends_with(starts_name)
                     && !after.starts_with(|ch: char| starts_name(ch) || ch.is_ascii_digit())
-                    && is_followed_well(after)
+                    && accepts_rest(after)
             })
     }
 }

@@ -51,7 +51,7 @@ impl Dialect for Mode {
 }
 
 impl Mode {
-    /// Those that could tell `text` apart. Without a backslash, taking "x" for a name loses nothing.
+    /// The SQL modes that could read `text` differently. Without a backslash, "x" can always be read as a name.
     fn all_for(text: &str) -> impl Iterator<Item = Self> {
         let quoting = [(true, true), (true, false), (false, true)].into_iter();
         let servers = if text.contains("/*M!") { [true, false].as_slice() } else { &[false] };

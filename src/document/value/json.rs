@@ -4,9 +4,9 @@ use serde::de::IgnoredAny;
 
 use super::cell::little_endian;
 use super::decimal;
-use super::table_map::code;
 use super::temporal::{Moment, packed_time, write_time};
 use super::text::{clean_prefix, utf8, write_base64, write_escape, write_integer, write_string};
+use crate::document::binlog::table_map::code;
 
 /// MySQL allows 100.
 const MAX_DEPTH: usize = 128;
@@ -16,7 +16,7 @@ const MAX_GROWTH: usize = 16;
 const BASE64_LINE: usize = 57;
 
 /// Appends a value in MySQL's binary form. `None` if it is damaged.
-pub(super) fn write_binary(bytes: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub fn write_binary(bytes: &[u8], out: &mut Vec<u8>) -> Option<()> {
     // A NOT NULL column that was given no value is empty, and reads as null.
     let (&tag, data) = bytes.split_first().unwrap_or((&4, &[0]));
     let limit = out.len().saturating_add(bytes.len().saturating_mul(MAX_GROWTH)) + 64;
@@ -109,7 +109,7 @@ fn write_opaque(sql_type: u8, data: &[u8], out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-/// Lays a double out as MySQL does, since in SELECT's text it cannot be told from a DECIMAL, which must stay as it is.
+/// Formats a double as MySQL does. SELECT's text cannot be reformatted, because a DECIMAL in it looks like a double.
 fn write_double(number: f64, out: &mut Vec<u8>) -> Option<()> {
     let mut buffer = ryu::Buffer::new();
     let shortest = number.is_finite().then(|| buffer.format_finite(number.abs()))?;
@@ -136,12 +136,12 @@ fn write_double(number: f64, out: &mut Vec<u8>) -> Option<()> {
 }
 
 /// Appends the text that MySQL printed for a binary value.
-pub(super) fn write_printed(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub fn write_printed(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
     compact(utf8(text).as_bytes(), true, out)
 }
 
 /// Appends text that a user stored. MariaDB's check is lax and can be off, so what is not JSON becomes a string.
-pub(super) fn write_stored(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub fn write_stored(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let text = utf8(text);
     if serde_json::from_str::<IgnoredAny>(&text).is_ok() {
         return compact(text.as_bytes(), false, out);

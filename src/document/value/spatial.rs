@@ -10,12 +10,12 @@ const TYPES: [&str; 7] =
     ["Point", "LineString", "Polygon", "MultiPoint", "MultiLineString", "MultiPolygon", "GeometryCollection"];
 
 /// `None` if the value is damaged.
-pub(super) fn write_geojson(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub fn write_geojson(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
     Reader { rest: stored.get(4..)?, big_endian: false }.geometry(0, out)
 }
 
 /// Appends a point as `[longitude,latitude]`, and any other shape as GeoJSON.
-pub(super) fn write_point(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub fn write_point(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let mut reader = Reader { rest: stored.get(4..)?, big_endian: false };
     if reader.header()? == 1 { reader.coordinates(1, out) } else { write_geojson(stored, out) }
 }

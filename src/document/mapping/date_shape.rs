@@ -11,7 +11,7 @@ const EPOCH_MILLIS: char = '1';
 const EPOCH_SECONDS: char = '2';
 const OTHER: char = '3';
 const OFFSET: char = 'X';
-const MOST_DIGITS: usize = 19;
+const MAX_DIGITS: usize = 19;
 
 /// One character of a written date.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ enum Step {
 }
 
 /// Whether `alternative` would misread some date that is written in `format`.
-pub(super) fn misreads(alternative: &str, format: &DateFormat) -> bool {
+pub fn misreads(alternative: &str, format: &DateFormat) -> bool {
     let number = |meaning, digits| vec![Written::Digit(meaning); digits];
     let text = match format {
         // Only another unit counts here. A pattern clashes at some lengths only: see `misread_lengths`.
@@ -49,10 +49,10 @@ pub(super) fn misreads(alternative: &str, format: &DateFormat) -> bool {
 }
 
 /// The lengths of whole numbers that a pattern such as `yyyyMMdd` would take for a date, as a set of bits.
-pub(super) fn misread_lengths(alternative: &str) -> u32 {
+pub fn misread_lengths(alternative: &str) -> u32 {
     let steps = if alternative.starts_with("epoch_") { Vec::new() } else { steps(alternative) };
     let is_misread = |&digits: &usize| parses_wrongly(&steps, &vec![Written::Digit(OTHER); digits], true);
-    (1..=MOST_DIGITS).filter(is_misread).fold(0, |bits, digits| bits | 1 << digits)
+    (1..=MAX_DIGITS).filter(is_misread).fold(0, |bits, digits| bits | 1 << digits)
 }
 
 fn written(token: &Token) -> Vec<Written> {
@@ -85,7 +85,7 @@ fn parses_wrongly(steps: &[Step], text: &[Written], is_wrong: bool) -> bool {
 fn steps(alternative: &str) -> Vec<Step> {
     if let Some(unit) = alternative.strip_prefix("epoch_") {
         let meaning = [("millis", EPOCH_MILLIS), ("second", EPOCH_SECONDS)].into_iter().find(|pair| pair.0 == unit);
-        let number = || Step::Number { meaning: meaning.map_or(OTHER, |pair| pair.1), least: 1, most: MOST_DIGITS };
+        let number = || Step::Number { meaning: meaning.map_or(OTHER, |pair| pair.1), least: 1, most: MAX_DIGITS };
         return vec![number(), Step::Optional(2), Step::Exactly(Written::Literal('.')), number()];
     }
     let pattern = match alternative.trim_start_matches("strict_") {
@@ -128,5 +128,5 @@ fn field(letter: char, count: usize) -> Step {
         ('n', _) => 'S',
         _ => letter,
     };
-    Step::Number { meaning, least: count, most: if count == 1 && letter != 'S' { MOST_DIGITS } else { count } }
+    Step::Number { meaning, least: count, most: if count == 1 && letter != 'S' { MAX_DIGITS } else { count } }
 }

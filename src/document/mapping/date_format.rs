@@ -2,17 +2,17 @@
 
 use serde::Serialize;
 
-use super::Kind;
 use super::date_shape::{misread_lengths, misreads};
-use super::temporal::{Moment, write_offset};
-use super::text::{digits, write_escaped, write_integer};
+use crate::document::Kind;
+use crate::document::value::temporal::{Moment, write_offset};
+use crate::document::value::text::{digits, write_escaped, write_integer};
 
 /// The precision of a format. Each digit of a fraction adds 1 to `SECOND`.
-pub(super) const DAY: u8 = 3;
-pub(super) const SECOND: u8 = 6;
+pub const DAY: u8 = 3;
+pub const SECOND: u8 = 6;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub(super) enum DateFormat {
+pub enum DateFormat {
     /// Holds the lengths, as a set of bits, at which an earlier alternative would take the number for a date.
     EpochMillis(#[serde(skip)] u32),
     EpochSeconds(#[serde(skip)] u32),
@@ -22,7 +22,7 @@ pub(super) enum DateFormat {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub(super) enum Token {
+pub enum Token {
     Literal(char),
     Year,
     /// Month, day, hour, minute or second, numbered from 2.
@@ -79,7 +79,7 @@ impl DateFormat {
         !matches!(self, Self::Pattern(_))
     }
 
-    pub fn fineness(&self) -> u8 {
+    pub fn resolution(&self) -> u8 {
         let of_token = |token: &Token| match *token {
             Token::Part(part) => part,
             Token::Fraction(digits) => SECOND + digits,
@@ -92,7 +92,7 @@ impl DateFormat {
         }
     }
 
-    /// Appends a date that exists, read on a clock `offset` minutes ahead of UTC.
+    /// Appends a valid date. Its local time is `offset` minutes ahead of UTC.
     pub fn write(&self, moment: Moment, offset: i32, out: &mut Vec<u8>) -> Option<()> {
         let millis = || Some(moment.epoch_seconds(offset)? * 1000 + i64::from(moment.micros / 1000));
         match self {
@@ -104,9 +104,9 @@ impl DateFormat {
                 out.extend(format!("\"{seconds}.{:03}\"", if seconds < 0 { 0 } else { millis }).bytes());
             }
             Self::Pattern(tokens) => {
-                // The index takes a time with no offset for UTC. A bare date stays the day that was stored.
+                // The index reads a time with no offset as UTC. A date with no time keeps the stored day.
                 let has_offset = tokens.iter().any(|token| matches!(token, Token::Offset { .. }));
-                let is_bare_time = offset != 0 && !has_offset && self.fineness() > DAY;
+                let is_bare_time = offset != 0 && !has_offset && self.resolution() > DAY;
                 let moment = if is_bare_time { moment.in_utc(offset) } else { moment };
                 out.push(b'"');
                 tokens.iter().for_each(|token| token.write(moment, offset, out));
@@ -128,7 +128,7 @@ fn write_epoch(number: i64, misread_lengths: u32, out: &mut Vec<u8>) {
 }
 
 /// The pattern that a built-in format stands for, or else the text itself.
-pub(super) fn named_pattern(name: &str) -> &str {
+pub fn named_pattern(name: &str) -> &str {
     match name {
         "date" | "year_month_day" => "yyyy-MM-dd",
         "year_month" => "yyyy-MM",

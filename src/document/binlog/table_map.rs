@@ -1,12 +1,12 @@
-//! The table map event, and the cutting of row images into cells that it allows.
+//! Parses table map events, and uses them to split row images into cells.
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::cell::little_endian;
-use super::decimal;
+use crate::document::value::cell::little_endian;
+use crate::document::value::decimal;
 
 /// The column types of the log.
-pub(super) mod code {
+pub mod code {
     pub const TINY: u8 = 1;
     pub const SHORT: u8 = 2;
     pub const LONG: u8 = 3;
@@ -53,11 +53,11 @@ pub enum RowsKind {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TableMap {
-    pub(super) columns: Vec<LoggedColumn>,
+    pub(in crate::document) columns: Vec<LoggedColumn>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct LoggedColumn {
+pub struct LoggedColumn {
     pub code: u8,
     /// The most bytes of a string, the bits of a BIT, the digits of a time, or a DECIMAL's precision and scale.
     pub size: u16,
@@ -65,9 +65,9 @@ pub(super) struct LoggedColumn {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Width {
+pub enum Width {
     Fixed(u8),
-    /// A length of so many bytes comes first.
+    /// The value follows its length, which takes this many bytes.
     Counted(u8),
 }
 
@@ -226,9 +226,9 @@ fn logged_column(mut code: u8, metadata: &mut &[u8]) -> Option<LoggedColumn> {
     Some(LoggedColumn { code, size, width })
 }
 
-/// What an image says of one column.
+/// One column of a row image.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Slot<'a> {
+pub enum Slot<'a> {
     Absent,
     Null,
     Value(&'a [u8]),
@@ -237,13 +237,13 @@ pub(super) enum Slot<'a> {
 }
 
 #[inline(always)]
-pub(super) fn bit(bitmap: &[u8], at: usize) -> bool {
+pub fn bit(bitmap: &[u8], at: usize) -> bool {
     bitmap.get(at / 8).is_some_and(|byte| byte >> (at % 8) & 1 == 1)
 }
 
-/// One side of a row change.
+/// The row before or after a change.
 #[derive(Default)]
-pub(super) struct Image<'a> {
+pub struct Image<'a> {
     present: &'a [u8],
     present_count: usize,
     /// Empty if the event has no such side.
@@ -287,7 +287,7 @@ impl<'a> Image<'a> {
 }
 
 /// A cursor over the row changes of one event.
-pub(super) struct Images<'a> {
+pub struct Images<'a> {
     columns: &'a [LoggedColumn],
     kind: RowsKind,
     rest: &'a [u8],

@@ -1,4 +1,7 @@
-//! A `[[rule]]` of the configuration file, and all that follows from it before a table is known.
+//! A `[[rule]]` of the configuration file, and the checks that need no table.
+
+pub mod filter;
+pub mod index_name;
 
 use std::collections::BTreeMap;
 
@@ -7,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::index_name::{self, Part, check_index_name, glob, overlap};
-use super::{filter, mapping};
+use self::index_name::{Part, check_index_name, glob, overlap};
+use crate::document::mapping;
 use crate::fault::Fault;
 use crate::table::{TableName, split_name};
 
@@ -71,7 +74,7 @@ impl Rule {
     /// What digests and fingerprints are made from. Stores hold those, so a change here copies every table again.
     ///
     /// A new key must be appended, and only when it is not at its default.
-    pub(super) fn description(&self) -> Value {
+    pub(in crate::document) fn description(&self) -> Value {
         let Self {
             table: _,
             default_database: _,
@@ -134,18 +137,18 @@ impl Rule {
         }
         let (database, name) = self.names();
         let template = self.template().unwrap_or_default();
-        let tells_apart = |(other_database, other_name): (Option<&str>, &str)| {
+        let separates_tables = |(other_database, other_name): (Option<&str>, &str)| {
             let one_database = database == other_database && !database.is_some_and(|database| database.contains('*'));
             let one_name = name == other_name && !name.contains('*');
             (one_database || template.contains(&Part::Database)) && (one_name || template.contains(&Part::Table))
         };
-        let reach = self.reach();
+        let all_indices = self.all_indices();
         let shares_index = |other: &Rule| {
             other.table != self.table
-                && overlap(&reach, &other.reach())
-                && !(tells_apart(other.names()) && other.template().is_ok_and(|other| other == template))
+                && overlap(&all_indices, &other.all_indices())
+                && !(separates_tables(other.names()) && other.template().is_ok_and(|other| other == template))
         };
-        !tells_apart((database, name)) || all.iter().any(shares_index)
+        !separates_tables((database, name)) || all.iter().any(shares_index)
     }
 
     /// Checks all that can be checked without a table.
@@ -157,7 +160,7 @@ impl Rule {
         self.validate_index()?;
         self.zone()?;
         if let Some(condition) = &self.filter {
-            filter::parse(condition).map_err(|flaw| self.filter_fault(&flaw))?;
+            filter::parse(condition).map_err(|problem| self.filter_fault(&problem))?;
         }
         for (key, columns) in [("include", &self.include), ("id", &self.id)] {
             if columns.as_ref().is_some_and(Vec::is_empty) {
@@ -177,8 +180,8 @@ impl Rule {
     fn validate_index(&self) -> Result<(), Fault> {
         let template = self.template()?;
         let sample = index_name::fill(&template, &TableName::new("database", "table"), "value");
-        if let Err(flaw) = check_index_name(&sample) {
-            return Err(self.fault(&format!("has an unusable `index`: {flaw}"), "choose another name"));
+        if let Err(problem) = check_index_name(&sample) {
+            return Err(self.fault(&format!("has an unusable `index`: {problem}"), "choose another name"));
         }
         if template.iter().all(|part| matches!(part, Part::Column(..))) {
             let cause = "has an `index` made of columns alone, so a row could name any index of the cluster";
@@ -191,16 +194,16 @@ impl Rule {
         split_name(&self.table, &self.default_database)
     }
 
-    /// A pattern of every index that the rule can write to.
-    fn reach(&self) -> String {
+    /// A wildcard pattern that matches every index that the rule can write to.
+    fn all_indices(&self) -> String {
         let (database, name) = self.names();
         self.index_pattern(&TableName::new(database.unwrap_or("*"), name))
     }
 
-    pub(super) fn template(&self) -> Result<Vec<Part<&str>>, Fault> {
-        index_name::parse(self.index.as_deref().unwrap_or("{@table}")).map_err(|flaw| {
+    pub(in crate::document) fn template(&self) -> Result<Vec<Part<&str>>, Fault> {
+        index_name::parse(self.index.as_deref().unwrap_or("{@table}")).map_err(|problem| {
             let remedy = "use fixed text with {column}, {column:month}, {@table} or {@database}";
-            self.fault(&format!("has an unusable `index`: {flaw}"), remedy)
+            self.fault(&format!("has an unusable `index`: {problem}"), remedy)
         })
     }
 
@@ -208,7 +211,7 @@ impl Rule {
         self.time_zone.as_deref().filter(|&name| name != NO_ZONE)
     }
 
-    pub(super) fn zone(&self) -> Result<Option<TimeZone>, Fault> {
+    pub(in crate::document) fn zone(&self) -> Result<Option<TimeZone>, Fault> {
         let parse = |name: &str| {
             jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(name).map_err(|_| {
                 let remedy =
@@ -219,18 +222,18 @@ impl Rule {
         self.zone_name().map(parse).transpose()
     }
 
-    pub(super) fn filter_fault(&self, flaw: &str) -> Fault {
+    pub(in crate::document) fn filter_fault(&self, problem: &str) -> Fault {
         let remedy =
             "compare columns and constants with =, <>, <, >, IN, BETWEEN or IS NULL, joined by AND, OR and NOT";
-        self.fault(&format!("has an unusable `filter`: {flaw}"), remedy)
+        self.fault(&format!("has an unusable `filter`: {problem}"), remedy)
     }
 
-    pub(super) fn fault(&self, flaw: &str, remedy: &str) -> Fault {
-        Fault::new(format!("The rule for {:?} {flaw}", self.table), remedy)
+    pub(in crate::document) fn fault(&self, problem: &str, remedy: &str) -> Fault {
+        Fault::new(format!("The rule for {:?} {problem}", self.table), remedy)
     }
 }
 
-pub(super) fn digest_of(description: &Value) -> String {
+pub fn digest_of(description: &Value) -> String {
     hex::encode(&Sha256::digest(description.to_string())[..16])
 }
 
@@ -274,7 +277,7 @@ mod tests {
             let rule = rule(typed, None).in_database("shop.example");
             assert_eq!(rule.table, "shop.example.bill");
             assert_eq!(rule.exact_table("shop.example"), Some(TableName::new("shop.example", "bill")));
-            assert_eq!(rule.reach(), "bill");
+            assert_eq!(rule.all_indices(), "bill");
         }
         let other = rule("shop.bill", None).in_database("shop.example");
         assert_eq!(other.exact_table("shop.example"), Some(TableName::new("shop", "bill")));

@@ -6,8 +6,8 @@
 
 use mysql_async::Value;
 
-use super::Column;
-use super::temporal::Moment;
+use crate::document::Column;
+use crate::document::value::temporal::Moment;
 use crate::table::quote_identifier;
 
 const MICROS: i64 = 1_000_000;
@@ -15,24 +15,18 @@ const DAY: i64 = 86_400;
 const EPOCH: &str = "CAST(? AS DECIMAL(17, 6))";
 
 /// A part of a key as microseconds since 1970, which the other functions here take. `0000-00-00` is 0.
-pub(super) fn parse(text: &str) -> Option<Value> {
+pub fn parse(text: &str) -> Option<Value> {
     let moment = Moment::parse(text.strip_suffix('Z').unwrap_or(text))?;
     let seconds = if moment == Moment::default() { 0 } else { moment.epoch_seconds(0)? };
     Some(Value::Int(seconds * MICROS + i64::from(moment.micros)))
 }
 
-pub(super) fn equals(column: &Column, value: &Value, parameters: &mut Vec<Value>) -> String {
+pub fn equals(column: &Column, value: &Value, parameters: &mut Vec<Value>) -> String {
     [true, false].map(|greater| beyond(column, value, greater, true, parameters)).join(" AND ")
 }
 
 /// The condition that the column is greater or less than the value.
-pub(super) fn beyond(
-    column: &Column,
-    value: &Value,
-    greater: bool,
-    or_equal: bool,
-    parameters: &mut Vec<Value>,
-) -> String {
+pub fn beyond(column: &Column, value: &Value, greater: bool, or_equal: bool, parameters: &mut Vec<Value>) -> String {
     let name = quote_identifier(&column.name);
     let (sign, direction, widest) = if greater { (">=", 1, "LEAST") } else { ("<=", -1, "GREATEST") };
     // The bound moves to the next value that the column can hold, so that the index skips the rows that equal it.

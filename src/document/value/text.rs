@@ -15,7 +15,7 @@ pub fn write_escaped(text: &str, out: &mut Vec<u8>) {
 
 /// Appends a JSON string. What is not UTF-8 becomes U+FFFD.
 #[inline]
-pub(super) fn write_string(bytes: &[u8], out: &mut Vec<u8>) {
+pub fn write_string(bytes: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     if bytes.is_ascii() {
         escape(bytes, out)
@@ -27,12 +27,12 @@ pub(super) fn write_string(bytes: &[u8], out: &mut Vec<u8>) {
 
 /// `String::from_utf8_lossy`, but fast on valid text.
 #[inline]
-pub(super) fn utf8(bytes: &[u8]) -> Cow<'_, str> {
+pub fn utf8(bytes: &[u8]) -> Cow<'_, str> {
     simdutf8::basic::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
 /// Turns the text from `start` on into a JSON string, in place if nothing in it needs escaping.
-pub(super) fn quote_tail(start: usize, out: &mut Vec<u8>) {
+pub fn quote_tail(start: usize, out: &mut Vec<u8>) {
     let tail = &out[start..];
     if clean_prefix(tail) == tail.len() && simdutf8::basic::from_utf8(tail).is_ok() {
         out.insert(start, b'"');
@@ -55,7 +55,7 @@ fn escape(mut bytes: &[u8], out: &mut Vec<u8>) {
 
 /// The length of the run of bytes that stand for themselves in a JSON string.
 #[inline]
-pub(super) fn clean_prefix(bytes: &[u8]) -> usize {
+pub fn clean_prefix(bytes: &[u8]) -> usize {
     let is_special = |byte: &u8| (*byte < 0x20) | (*byte == b'"') | (*byte == b'\\');
     // With no branch inside it, a block takes a few vector instructions.
     let is_clean = |block: &&[u8; BLOCK]| !block.iter().fold(false, |found, byte| found | is_special(byte));
@@ -64,7 +64,7 @@ pub(super) fn clean_prefix(bytes: &[u8]) -> usize {
 }
 
 /// The escapes are those that MySQL prints in a JSON value, so that its text needs no rewriting.
-pub(super) fn write_escape(byte: u8, out: &mut Vec<u8>) {
+pub fn write_escape(byte: u8, out: &mut Vec<u8>) {
     let short = match byte {
         b'"' | b'\\' => byte,
         0x08 => b'b',
@@ -80,30 +80,30 @@ pub(super) fn write_escape(byte: u8, out: &mut Vec<u8>) {
     out.extend_from_slice(&[b'\\', short]);
 }
 
-pub(super) fn write_hex(bytes: &[u8], out: &mut Vec<u8>) {
+pub fn write_hex(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend(bytes.iter().flat_map(|byte| [HEX[usize::from(byte >> 4)], HEX[usize::from(byte & 15)]]));
 }
 
-pub(super) fn write_base64(bytes: &[u8], out: &mut Vec<u8>) {
+pub fn write_base64(bytes: &[u8], out: &mut Vec<u8>) {
     let start = out.len();
     out.resize(start + bytes.len().div_ceil(3) * 4, 0);
     STANDARD.encode_slice(bytes, &mut out[start..]).expect("the room was just made");
 }
 
 #[inline]
-pub(super) fn write_integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
+pub fn write_integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
 
 /// Appends the shortest number that reads back the same, or `null` for what JSON has no number for.
-pub(super) fn write_float<F: ryu::Float + Into<f64>>(number: F, out: &mut Vec<u8>) {
+pub fn write_float<F: ryu::Float + Into<f64>>(number: F, out: &mut Vec<u8>) {
     let mut buffer = ryu::Buffer::new();
     out.extend_from_slice(if number.into().is_finite() { buffer.format_finite(number).as_bytes() } else { b"null" });
 }
 
 /// The last `N` digits of a number.
 #[inline]
-pub(super) fn digits<const N: usize>(mut number: u32) -> [u8; N] {
+pub fn digits<const N: usize>(mut number: u32) -> [u8; N] {
     let mut digits = [0; N];
     for digit in digits.iter_mut().rev() {
         *digit = b'0' + (number % 10) as u8;
@@ -113,7 +113,7 @@ pub(super) fn digits<const N: usize>(mut number: u32) -> [u8; N] {
 }
 
 /// Appends items between brackets, with commas between them.
-pub(super) fn write_array<T>(
+pub fn write_array<T>(
     items: impl IntoIterator<Item = T>,
     out: &mut Vec<u8>,
     mut write: impl FnMut(T, &mut Vec<u8>) -> Option<()>,

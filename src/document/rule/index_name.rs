@@ -2,9 +2,9 @@
 
 use compact_str::CompactString;
 
-use super::cell::Cell;
-use super::text::utf8;
-use super::{Column, Kind};
+use crate::document::value::cell::Cell;
+use crate::document::value::text::utf8;
+use crate::document::{Column, Kind};
 use crate::table::TableName;
 
 /// The index allows 255. The rest is for the suffixes of the concrete index and its aliases.
@@ -13,7 +13,7 @@ const MAX_NAME_BYTES: usize = 240;
 /// Checks a name that readers use. `@` is kept for the indices behind that name.
 pub fn check_index_name(name: &str) -> Result<(), String> {
     let is_refused = |c: char| c.is_control() || c.is_whitespace() || c.is_uppercase() || r#"\/*?"<>|,#:@"#.contains(c);
-    let flaw = if name.is_empty() {
+    let problem = if name.is_empty() {
         "it is empty".to_owned()
     } else if name.len() > MAX_NAME_BYTES {
         format!("it is longer than {MAX_NAME_BYTES} bytes")
@@ -26,19 +26,19 @@ pub fn check_index_name(name: &str) -> Result<(), String> {
     } else {
         return Ok(());
     };
-    Err(format!("{name:?} cannot be an index name: {flaw}"))
+    Err(format!("{name:?} cannot be an index name: {problem}"))
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Part<C> {
+pub enum Part<C> {
     Literal(String),
     Table,
     Database,
-    /// A column, cut to so many bytes of its date if that is set.
+    /// A column's value. For `:year`, `:month` and `:day`, also the number of bytes of the date to keep.
     Column(C, Option<usize>),
 }
 
-pub(super) fn parse(mut template: &str) -> Result<Vec<Part<&str>>, String> {
+pub fn parse(mut template: &str) -> Result<Vec<Part<&str>>, String> {
     let mut parts = Vec::new();
     while !template.is_empty() {
         let Some(inside) = template.strip_prefix('{') else {
@@ -66,8 +66,8 @@ pub(super) fn parse(mut template: &str) -> Result<Vec<Part<&str>>, String> {
     Ok(parts)
 }
 
-/// The name with `stand_in` for each column.
-pub(super) fn fill<C>(parts: &[Part<C>], table: &TableName, stand_in: &str) -> String {
+/// The name, with `stand_in` in place of each column's value.
+pub fn fill<C>(parts: &[Part<C>], table: &TableName, stand_in: &str) -> String {
     let text = |part: &Part<C>| match part {
         Part::Literal(text) => text.clone(),
         Part::Table => table.table.to_lowercase(),
@@ -77,8 +77,8 @@ pub(super) fn fill<C>(parts: &[Part<C>], table: &TableName, stand_in: &str) -> S
     parts.iter().map(text).collect()
 }
 
-/// Appends a column's part of an index name. A value that names no index leaves a mark that no name may hold.
-pub(super) fn push_value(
+/// Appends a column's part of an index name. An unusable value becomes text such as `<null>`, which is invalid.
+pub fn push_value(
     column: &Column,
     cell: Cell,
     date_bytes: Option<usize>,
@@ -108,7 +108,7 @@ pub(super) fn push_value(
 }
 
 /// Why a column can never give a part of a name, if it cannot.
-pub(super) fn unusable_column(kind: &Kind, date_bytes: Option<usize>) -> Option<&'static str> {
+pub fn unusable_column(kind: &Kind, date_bytes: Option<usize>) -> Option<&'static str> {
     match kind {
         _ if date_bytes.is_some() => (!kind.is_date()).then_some("only a date has a year, a month and a day"),
         Kind::DateTime { .. } | Kind::Timestamp { .. } => Some("a time needs :year, :month or :day after its name"),
@@ -118,7 +118,7 @@ pub(super) fn unusable_column(kind: &Kind, date_bytes: Option<usize>) -> Option<
 }
 
 /// Whether some name matches both patterns, in which `*` is any text.
-pub(super) fn overlap(a: &str, b: &str) -> bool {
+pub fn overlap(a: &str, b: &str) -> bool {
     let ends = |pattern| Some((str::split_once(pattern, '*')?.0, str::rsplit_once(pattern, '*')?.1));
     match (ends(a), ends(b)) {
         (Some((a_head, a_tail)), Some((b_head, b_tail))) => {
@@ -130,7 +130,7 @@ pub(super) fn overlap(a: &str, b: &str) -> bool {
     }
 }
 
-pub(super) fn glob(pattern: &str, name: &str) -> bool {
+pub fn glob(pattern: &str, name: &str) -> bool {
     // No name holds NUL, so nothing stands for a single character.
     if pattern.contains('*') {
         wildmatch::WildMatchPattern::<'*', '\0'>::new(pattern).matches(name)

@@ -1,4 +1,4 @@
-//! Dates and times, including those that MySQL stores and no calendar has.
+//! Dates and times, including invalid ones that MySQL can store, such as `2026-00-10`.
 
 use jiff::civil::DateTime;
 use jiff::tz::{AmbiguousOffset, TimeZone};
@@ -9,9 +9,9 @@ use super::text::{digits, write_integer};
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 const MICROS: u64 = 1_000_000;
 
-/// A reading of a calendar and a clock. Any part of the date may be zero.
+/// A date and a time with no zone. Any part of the date may be zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Moment {
+pub struct Moment {
     pub year: u16,
     pub month: u8,
     pub day: u8,
@@ -151,13 +151,13 @@ fn write_fraction(micros: u32, count: u8, out: &mut Vec<u8>) {
     }
 }
 
-pub(super) fn write_offset(minutes: i32, out: &mut Vec<u8>) {
+pub fn write_offset(minutes: i32, out: &mut Vec<u8>) {
     let [hour, minute] = [minutes.unsigned_abs() / 60, minutes.unsigned_abs() % 60].map(digits::<2>);
     out.extend_from_slice(&[if minutes < 0 { b'-' } else { b'+' }, hour[0], hour[1], b':', minute[0], minute[1]]);
 }
 
 /// A logged TIME, in microseconds. Its whole part and its fraction are one biased number.
-pub(super) fn logged_time(bytes: &[u8]) -> Option<i64> {
+pub fn logged_time(bytes: &[u8]) -> Option<i64> {
     let fraction_bytes = bytes.len().checked_sub(3).filter(|&count| count <= 3)?;
     let fraction_bits = 8 * fraction_bytes;
     let signed = big_endian(bytes) as i64 - (0x80_0000 << fraction_bits);
@@ -166,14 +166,14 @@ pub(super) fn logged_time(bytes: &[u8]) -> Option<i64> {
 }
 
 /// A TIME in the server's 64-bit form, in microseconds.
-pub(super) fn packed_time(packed: i64) -> i64 {
+pub fn packed_time(packed: i64) -> i64 {
     let bits = packed.unsigned_abs();
     let seconds = (bits >> 36 & 0x3FF) * 3600 + (bits >> 30 & 63) * 60 + (bits >> 24 & 63);
     packed.signum() * (seconds * MICROS + (bits & 0xFF_FFFF)) as i64
 }
 
 /// Reads `-838:59:59.5` as microseconds.
-pub(super) fn parse_time(text: &str) -> Option<i64> {
+pub fn parse_time(text: &str) -> Option<i64> {
     let unsigned = text.strip_prefix('-').unwrap_or(text);
     let (clock, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
     let mut parts = clock.splitn(3, ':').map(|part| part.parse::<u16>().ok().map(i64::from));
@@ -187,7 +187,7 @@ pub(super) fn parse_time(text: &str) -> Option<i64> {
     Some(if text.starts_with('-') { -total } else { total })
 }
 
-pub(super) fn write_time(micros: i64, fraction_digits: u8, out: &mut Vec<u8>) {
+pub fn write_time(micros: i64, fraction_digits: u8, out: &mut Vec<u8>) {
     if micros < 0 {
         out.push(b'-');
     }

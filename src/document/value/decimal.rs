@@ -5,17 +5,17 @@ use std::cmp::Ordering;
 use super::cell::big_endian;
 use super::text::{digits, write_integer};
 
-/// The bytes that hold a group of so many digits. A full group has nine.
+/// The bytes that a group takes, by its number of digits. A full group has nine.
 const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 const POWERS: [u32; 10] = [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
 
-pub(super) fn packed_size(precision: u8, scale: u8) -> Option<usize> {
+pub fn packed_size(precision: u8, scale: u8) -> Option<usize> {
     let size = |digits: u8| usize::from(digits / 9) * 4 + GROUP_BYTES[usize::from(digits % 9)];
     Some(size(precision.checked_sub(scale)?) + size(scale))
 }
 
 /// Appends the digits of a stored DECIMAL. `None` if it is damaged.
-pub(super) fn write_packed(packed: &[u8], precision: u8, scale: u8, out: &mut Vec<u8>) -> Option<()> {
+pub fn write_packed(packed: &[u8], precision: u8, scale: u8, out: &mut Vec<u8>) -> Option<()> {
     let negative = packed.first()? & 0x80 == 0;
     let mut at = 0;
     // The first bit is flipped, and a negative number has all its bits flipped too.
@@ -57,7 +57,7 @@ pub(super) fn write_packed(packed: &[u8], precision: u8, scale: u8, out: &mut Ve
 }
 
 /// Drops the zeros that SELECT puts before a ZEROFILL column.
-pub(super) fn without_zerofill(mut text: &[u8]) -> &[u8] {
+pub fn without_zerofill(mut text: &[u8]) -> &[u8] {
     while let [b'0', b'0'..=b'9', ..] = text {
         text = &text[1..];
     }
@@ -66,7 +66,7 @@ pub(super) fn without_zerofill(mut text: &[u8]) -> &[u8] {
 
 /// A decimal number of any length, with no zeros that carry no value.
 #[derive(PartialEq, Eq)]
-pub(super) struct Exact<'a> {
+pub struct Exact<'a> {
     negative: bool,
     whole: &'a str,
     fraction: &'a str,

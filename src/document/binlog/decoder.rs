@@ -1,30 +1,31 @@
-//! Row events to changes. Cutting an event finds only cells, keys and places; a row is rendered later, if it survives.
+//! Decodes row events into changes. It finds only each row's key and place. The JSON is rendered later, and not at all
+//! if a newer change replaces the row first.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::cell::{Cell, little_endian, members};
-use super::field::close_document;
 use super::table_map::{Image, Images, LoggedColumn, Slot, Width, bit, code};
-use super::{Change, Column, Decoded, Key, Kind, Place, Plan, Row, RowsKind, TableMap};
+use crate::document::mapping::field::close_document;
+use crate::document::value::cell::{Cell, little_endian, members};
+use crate::document::{Change, Column, Decoded, Key, Kind, Place, Plan, Row, RowsKind, TableMap};
 
-/// A plan joined to one table map.
+/// Decodes the row events of one table map with one plan.
 pub struct Decoder {
     plan: Arc<Plan>,
-    /// Those of the layout, then the hidden ones.
+    /// The layout's columns, then the hidden ones.
     columns: Vec<LoggedColumn>,
     /// For each column of the layout.
-    legibility: Vec<Legibility>,
-    /// The needed columns that are not always legible.
-    doubtful: Vec<usize>,
+    decodable: Vec<Decodable>,
+    /// The needed columns whose value the binlog may not give.
+    not_always_decodable: Vec<usize>,
 }
 
-/// Whether a column's value can be told from the log.
+/// Whether a column's value can be decoded from the binlog.
 #[derive(Clone, Copy, PartialEq)]
-enum Legibility {
+enum Decodable {
     Always,
-    /// Unless it has a label whose text is not known for sure.
+    /// Unless the value has an ENUM or SET label whose exact text is unknown.
     ByLabel,
     Never,
 }
@@ -35,20 +36,21 @@ impl Plan {
         let (table, known) = (&self.layout.name, &self.layout.columns);
         let mut columns = map.columns.clone();
         ensure!(columns.len() >= known.len(), "{table} has {} columns, but {} were logged", known.len(), columns.len());
-        let mut legibility = Vec::new();
+        let mut decodable = Vec::new();
         for (column, logged) in known.iter().zip(&mut columns) {
-            let Some(verdict) = agreement(column, logged) else {
+            let Some(verdict) = match_column(column, logged) else {
                 bail!("column `{}` of {table} is {}, but was logged as another type", column.name, column.sql_type);
             };
-            legibility.push(verdict);
+            decodable.push(verdict);
         }
-        let doubtful = self.needed.iter().copied().filter(|&at| legibility[at] != Legibility::Always).collect();
-        Ok(Decoder { plan: self.clone(), columns, legibility, doubtful })
+        let not_always_decodable =
+            self.needed.iter().copied().filter(|&at| decodable[at] != Decodable::Always).collect();
+        Ok(Decoder { plan: self.clone(), columns, decodable, not_always_decodable })
     }
 }
 
-/// `None` if the column cannot have been logged so. Supplies the widths that the map leaves out.
-fn agreement(column: &Column, logged: &mut LoggedColumn) -> Option<Legibility> {
+/// `None` if the logged type is not the column's. Fills in the widths that the table map leaves out.
+fn match_column(column: &Column, logged: &mut LoggedColumn) -> Option<Decodable> {
     use code::*;
     let LoggedColumn { code, size, width } = *logged;
     let digits = column.kind.digits();
@@ -69,7 +71,7 @@ fn agreement(column: &Column, logged: &mut LoggedColumn) -> Option<Legibility> {
         (Kind::Year, YEAR) | (Kind::Float, FLOAT) | (Kind::Double, DOUBLE) | (Kind::Date, DATE | NEW_DATE) => true,
         (Kind::Json, JSON) | (Kind::Spatial, GEOMETRY) | (Kind::Vector, VECTOR) => true,
         (Kind::Enum(labels), ENUM) | (Kind::Set(labels), SET) if labels.iter().any(|label| !label.exact) => {
-            return Some(Legibility::ByLabel);
+            return Some(Decodable::ByLabel);
         }
         (Kind::Enum(_), ENUM) | (Kind::Set(_), SET) => true,
         (kind, _) => {
@@ -83,17 +85,17 @@ fn agreement(column: &Column, logged: &mut LoggedColumn) -> Option<Legibility> {
                 (Kind::Other, _) => width,
                 _ => return None,
             };
-            return Some(Legibility::Never);
+            return Some(Decodable::Never);
         }
     };
-    agrees.then_some(Legibility::Always)
+    agrees.then_some(Decodable::Always)
 }
 
-/// What the log tells of one side of a change. Each part is `None` where it does not tell.
+/// The row before or after a change. A part is `None` if the row image lacks a column that it needs.
 struct Side {
     key: Option<Key>,
     place: Option<Option<Place>>,
-    admitted: Option<bool>,
+    passes_filter: Option<bool>,
 }
 
 impl Decoder {
@@ -104,8 +106,8 @@ impl Decoder {
             emit(Decoded::RereadTable);
             return Ok(1);
         }
-        let is_whole = images.after.has_first(self.legibility.len());
-        let is_projected = self.plan.needed.len() < self.legibility.len() && !self.plan.layout.versioned;
+        let is_whole = images.after.has_first(self.decodable.len());
+        let is_projected = self.plan.needed.len() < self.decodable.len() && !self.plan.layout.versioned;
         let scratch = &mut Vec::new();
         let mut count = 0;
         while images.advance()? {
@@ -121,14 +123,14 @@ impl Decoder {
                         if matches!(after.slots[at], Slot::Absent) { before.slots[at] } else { after.slots[at] }
                     };
                     // Most updates leave the document where it is, and then the old side adds nothing.
-                    let may_leave = self.plan.layout.versioned || self.touches(&images, &self.plan.deciding);
+                    let may_leave = self.plan.layout.versioned || self.touches(&images, &self.plan.placement_columns);
                     (may_leave.then(|| self.side(|at| before.slots[at], scratch)), Some(self.side(latest, scratch)))
                 }
             };
             let row = || (is_whole && self.can_render(after, kind)).then(|| self.keep(after));
-            let told =
+            let resolved =
                 if self.plan.layout.versioned { self.reread(old, new, emit) } else { resolve(old, new, row, emit) };
-            if told.is_none() {
+            if resolved.is_none() {
                 emit(Decoded::RereadTable);
             }
         }
@@ -140,22 +142,22 @@ impl Decoder {
         let plan = &self.plan;
         let cell = |at: usize| match slot(at) {
             Slot::Null => Some(Cell::Null),
-            Slot::Value(bytes) if self.is_legible(at, bytes) => Cell::from_log(&plan.layout.columns[at].kind, bytes),
+            Slot::Value(bytes) if self.can_decode(at, bytes) => Cell::from_log(&plan.layout.columns[at].kind, bytes),
             _ => None,
         };
         Side {
             key: plan.key_from(&cell, scratch),
             place: plan.place_from(&cell, scratch),
-            admitted: plan.admits(&cell, scratch),
+            passes_filter: plan.passes_filter(&cell, scratch),
         }
     }
 
     #[inline]
-    fn is_legible(&self, at: usize, bytes: &[u8]) -> bool {
-        match (self.legibility[at], &self.plan.layout.columns[at].kind) {
-            (Legibility::Always, _) => true,
-            (Legibility::ByLabel, Kind::Set(labels)) => members(labels, bytes).all(|label| label.exact),
-            (Legibility::ByLabel, Kind::Enum(labels)) => (little_endian(bytes) as usize)
+    fn can_decode(&self, at: usize, bytes: &[u8]) -> bool {
+        match (self.decodable[at], &self.plan.layout.columns[at].kind) {
+            (Decodable::Always, _) => true,
+            (Decodable::ByLabel, Kind::Set(labels)) => members(labels, bytes).all(|label| label.exact),
+            (Decodable::ByLabel, Kind::Enum(labels)) => (little_endian(bytes) as usize)
                 .checked_sub(1)
                 .and_then(|at| labels.get(at))
                 .is_none_or(|label| label.exact),
@@ -166,24 +168,24 @@ impl Decoder {
     /// A generated column that is left out of the image may still have changed with the columns that it reads.
     #[inline]
     fn touches(&self, images: &Images, columns: &[usize]) -> bool {
-        let is_unseen = |at: usize| {
+        let is_absent_generated = |at: usize| {
             matches!(images.after.slots[at], Slot::Absent) && self.plan.layout.columns[at].generated.is_some()
         };
-        columns.iter().any(|&at| images.may_change(at) || is_unseen(at))
+        columns.iter().any(|&at| images.may_change(at) || is_absent_generated(at))
     }
 
     #[inline]
     fn can_render(&self, image: &Image, kind: RowsKind) -> bool {
         let has_diff =
             kind == RowsKind::PartialUpdate && self.plan.needed.iter().any(|&at| image.slots[at] == Slot::Diff);
-        let is_illegible = |&at: &usize| matches!(image.slots[at], Slot::Value(bytes) if !self.is_legible(at, bytes));
-        !has_diff && !self.doubtful.iter().any(is_illegible)
+        let cannot_decode = |&at: &usize| matches!(image.slots[at], Slot::Value(bytes) if !self.can_decode(at, bytes));
+        !has_diff && !self.not_always_decodable.iter().any(cannot_decode)
     }
 
-    /// Copies an image, with a bitmap of NULLs as long as the layout's whichever hidden columns were logged.
+    /// Copies a row image. Its NULL bitmap is cut to the layout's columns, because hidden columns can make it longer.
     #[inline]
     fn keep(self: &Arc<Self>, image: &Image) -> Row {
-        let null_bytes = self.legibility.len().div_ceil(8);
+        let null_bytes = self.decodable.len().div_ceil(8);
         let bytes = if null_bytes == image.null_bytes() {
             image.bytes.into()
         } else {
@@ -192,7 +194,7 @@ impl Decoder {
         Row::Image(self.clone(), bytes)
     }
 
-    /// In a system-versioned table an image may be of history, so it tells only which row to look at.
+    /// In a system-versioned table an image may be a history row. So only its key is used, to read the row again.
     fn reread(&self, old: Option<Side>, new: Option<Side>, emit: &mut impl FnMut(Decoded)) -> Option<()> {
         if self.plan.moves() && old.is_some() {
             return None;
@@ -203,7 +205,7 @@ impl Decoder {
         Some(())
     }
 
-    pub(super) fn render(&self, image: &[u8], index: Option<&str>, out: &mut Vec<u8>) -> Result<()> {
+    pub(in crate::document) fn render(&self, image: &[u8], index: Option<&str>, out: &mut Vec<u8>) -> Result<()> {
         let (fields, layout) = (self.plan.fields_for(index), &self.plan.layout);
         let (nulls, mut rest) = image.split_at_checked(fields.len().div_ceil(8)).context("the row is cut short")?;
         let start = out.len();
@@ -221,7 +223,7 @@ impl Decoder {
     }
 }
 
-/// Emits what takes the index from one side of a change to the other. `None` if a key or a place is not known.
+/// Emits the deletes and the write for one row change. `None` if a key or a place is not known.
 #[inline]
 fn resolve(
     old: Option<Side>,
@@ -229,8 +231,8 @@ fn resolve(
     row: impl FnOnce() -> Option<Row>,
     emit: &mut impl FnMut(Decoded),
 ) -> Option<()> {
-    // A row that the filter rejects has no document. One that cannot be judged may have one.
-    let may_have_document = |side: &Side| side.admitted != Some(false);
+    // A row that the filter rejects has no document. If the filter cannot be evaluated, it may have one.
+    let may_have_document = |side: &Side| side.passes_filter != Some(false);
     let old = match old.filter(may_have_document) {
         Some(side) => Some((side.key?, side.place?)),
         None => None,
@@ -250,7 +252,7 @@ fn resolve(
             vacated = old_place;
         }
     }
-    match (new.admitted.and_then(|_| row()), new.place) {
+    match (new.passes_filter.and_then(|_| row()), new.place) {
         (Some(row), Some(place)) => emit(Decoded::Change(Change::write(key, row, place, vacated))),
         _ => {
             if vacated.is_some() {

@@ -4,39 +4,43 @@ use std::borrow::Cow;
 
 use sha2::{Digest, Sha256};
 
-use super::cell::Cell;
-use super::text::{utf8, write_escaped};
-use super::{Key, Plan};
+use crate::document::value::cell::Cell;
+use crate::document::value::text::{utf8, write_escaped};
+use crate::document::{Key, Plan};
 
 const MAX_ID_BYTES: usize = 512;
 const HASH_MARK: &str = "sha256-";
 const HASH_DIGITS: usize = 64;
 /// The longest start of an id that leaves room for a hash.
-pub(super) const MAX_HEAD_BYTES: usize = MAX_ID_BYTES - HASH_MARK.len() - HASH_DIGITS;
+pub const MAX_HEAD_BYTES: usize = MAX_ID_BYTES - HASH_MARK.len() - HASH_DIGITS;
 
-/// Whose document an id names.
+/// Whether an id belongs to a plan's table.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Owner {
-    /// It has another prefix, or is of another table.
+    /// The id has another prefix, or belongs to another table.
     Other,
     Key(Key),
-    /// It is this table's, but the key cannot be recovered.
+    /// The id belongs to this table, but holds only a hash of the key.
     Hashed,
 }
 
-pub(super) fn escape_part(part: &str) -> Cow<'_, str> {
+pub fn escape_part(part: &str) -> Cow<'_, str> {
     if part.contains(['%', ':']) { part.replace('%', "%25").replace(':', "%3A").into() } else { part.into() }
 }
 
-/// `None` if no part is written that way.
-pub(super) fn unescape_part(escaped: &str) -> Option<String> {
+/// `None` if `escape_part` cannot produce this text.
+pub fn unescape_part(escaped: &str) -> Option<String> {
     Some(escaped.replace("%3A", ":").replace("%25", "%")).filter(|part| escape_part(part) == escaped)
 }
 
 impl Plan {
     /// `None` if a cell of the key cannot be read.
     #[inline]
-    pub(super) fn key_from<'a>(&self, cell: &impl Fn(usize) -> Option<Cell<'a>>, scratch: &mut Vec<u8>) -> Option<Key> {
+    pub(in crate::document) fn key_from<'a>(
+        &self,
+        cell: &impl Fn(usize) -> Option<Cell<'a>>,
+        scratch: &mut Vec<u8>,
+    ) -> Option<Key> {
         let mut key = Key::default();
         for (index, part) in self.key.iter().enumerate() {
             if index > 0 {
@@ -55,7 +59,12 @@ impl Plan {
         Some(key)
     }
 
-    pub(super) fn text_of<'s>(&self, column: usize, cell: Cell, scratch: &'s mut Vec<u8>) -> Option<Cow<'s, str>> {
+    pub(in crate::document) fn text_of<'s>(
+        &self,
+        column: usize,
+        cell: Cell,
+        scratch: &'s mut Vec<u8>,
+    ) -> Option<Cow<'s, str>> {
         scratch.clear();
         cell.write_text(&self.layout.columns[column].kind, self.zone.as_ref(), scratch)?;
         Some(utf8(scratch))
@@ -74,7 +83,7 @@ impl Plan {
         [self.id_head.as_str(), &self.id_tail(key)].concat()
     }
 
-    /// A hash replaces only the key, so that the id still shows whose it is.
+    /// A hash replaces only the key, so that the id still shows its prefix and its table.
     #[inline]
     fn id_tail<'a>(&self, key: &'a str) -> Cow<'a, str> {
         let tail = if self.table_makes_composite() { escape_part(key) } else { key.into() };

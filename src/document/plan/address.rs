@@ -1,9 +1,9 @@
-//! Working out, from a document that something else wrote, where we would have put it.
+//! Finds the id and the routing that we would give to a document that another program wrote.
 
 use serde_json::Value;
 
 use super::id::escape_part;
-use super::{Key, Kind, Plan};
+use crate::document::{Key, Kind, Plan};
 
 impl Plan {
     /// The fields that [`Self::address_in`] reads.
@@ -11,7 +11,7 @@ impl Plan {
         self.key.iter().map(|part| part.column).chain(self.routing).map(|column| self.field_name(column)).collect()
     }
 
-    /// The key and the routing. None unless they are whole numbers and text, which every writer spells alike.
+    /// The key and the routing. `None` unless they are integers or text, which every program writes the same way.
     pub fn address_in(&self, source: &Value) -> Option<(Key, Option<String>)> {
         let text = |column: usize| match (&source[self.field_name(column)], &self.layout.columns[column].kind) {
             (Value::Number(number), Kind::Integer { .. }) if !number.is_f64() => Some(number.to_string()),

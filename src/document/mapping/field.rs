@@ -3,14 +3,16 @@
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use super::cell::{Cell, members, zero_filled};
 use super::date_format::DateFormat;
-use super::text::{quote_tail, write_array, write_base64, write_float, write_string};
-use super::{Kind, json, spatial};
+use crate::document::Kind;
+use crate::document::value::cell::{Cell, members, zero_filled};
+use crate::document::value::json;
+use crate::document::value::spatial;
+use crate::document::value::text::{quote_tail, write_array, write_base64, write_float, write_string};
 
 /// How the index's mapping wants a value.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub(super) enum Form {
+pub enum Form {
     Plain,
     /// 0 and 1 as `false` and `true`.
     Boolean,
@@ -22,7 +24,7 @@ pub(super) enum Form {
 }
 
 #[derive(Clone)]
-pub(super) struct Field {
+pub struct Field {
     pub name: Box<str>,
     /// `,"name":`
     prefix: Box<[u8]>,
@@ -138,7 +140,7 @@ fn write_labels<'a>(labels: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) -
 }
 
 /// Makes an object of the fields written since `start`, of which there is at least one.
-pub(super) fn close_document(start: usize, out: &mut Vec<u8>) {
+pub fn close_document(start: usize, out: &mut Vec<u8>) {
     out[start] = b'{';
     out.push(b'}');
 }

@@ -1,10 +1,14 @@
-//! The mapping that a column gets, and what an existing mapping makes of it.
+//! The default mapping of each column type, and how well an existing mapping fits a column.
+
+mod date_format;
+mod date_shape;
+pub mod field;
 
 use serde_json::{Value, json};
 
-use super::date_format::{DAY, DateFormat, SECOND};
-use super::field::Form;
-use super::{Column, Kind};
+use self::date_format::{DAY, DateFormat, SECOND};
+use self::field::Form;
+use crate::document::{Column, Kind};
 
 /// Lucene takes terms of up to 32,766 bytes, and this many UTF-16 units never need more.
 const IGNORE_ABOVE: u64 = 8191;
@@ -34,7 +38,7 @@ const RESERVED: &[&str] = &[
 ];
 
 /// Why the index cannot have a field of this name, if it cannot.
-pub(super) fn unusable_name(name: &str) -> Option<&'static str> {
+pub fn unusable_name(name: &str) -> Option<&'static str> {
     if name.split('.').next().is_some_and(|first| RESERVED.contains(&first)) {
         return Some("the index reserves that name");
     }
@@ -44,7 +48,7 @@ pub(super) fn unusable_name(name: &str) -> Option<&'static str> {
 }
 
 /// A mapping that takes every value of a type. All integers are 64 bits wide, so widening a column needs no reindex.
-pub(super) fn default_for(kind: &Kind, is_key: bool, unsigned_long: bool) -> Value {
+pub fn default_for(kind: &Kind, is_key: bool, unsigned_long: bool) -> Value {
     match kind {
         _ if kind.range().is_some_and(|(_, greatest)| greatest <= i64::MAX.into()) => json!({"type": "long"}),
         Kind::Integer { .. } | Kind::Bit { .. } if unsigned_long => json!({"type": "unsigned_long"}),
@@ -59,11 +63,11 @@ pub(super) fn default_for(kind: &Kind, is_key: bool, unsigned_long: bool) -> Val
     }
 }
 
-pub(super) fn searchable_json() -> Value {
+pub fn searchable_json() -> Value {
     json!({"type": "object", "dynamic": true})
 }
 
-pub(super) enum Found<'a> {
+pub enum Found<'a> {
     Missing,
     Mapped(&'a Value),
     /// A step of a dotted name is a field that holds no objects.
@@ -71,7 +75,7 @@ pub(super) enum Found<'a> {
 }
 
 /// Looks a field up in `mappings`, where a dotted name is a path through objects.
-pub(super) fn find<'a>(parent: &'a Value, name: &str) -> Found<'a> {
+pub fn find<'a>(parent: &'a Value, name: &str) -> Found<'a> {
     let properties = &parent["properties"];
     if let Some(mapped) = properties.get(name) {
         return Found::Mapped(mapped);
@@ -89,34 +93,34 @@ pub(super) fn find<'a>(parent: &'a Value, name: &str) -> Found<'a> {
     }
 }
 
-pub(super) fn type_of(mapped: &Value) -> &str {
+pub fn type_of(mapped: &Value) -> &str {
     mapped["type"].as_str().unwrap_or("object")
 }
 
-pub(super) fn is_disabled(mapped: &Value) -> bool {
+pub fn is_disabled(mapped: &Value) -> bool {
     mapped["enabled"] == false || mapped["enabled"] == "false"
 }
 
-/// The form in which a mapping takes a column, and what it does to some values.
-pub(super) struct Fit {
+/// The form in which to write a column, and a warning if the mapping refuses or changes some values.
+pub struct Fit {
     pub form: Form,
-    pub flaw: Option<&'static str>,
+    pub warning: Option<&'static str>,
 }
 
-fn fit(form: Form, flaw: Option<&'static str>) -> Option<Fit> {
-    Some(Fit { form, flaw })
+fn fit(form: Form, warning: Option<&'static str>) -> Option<Fit> {
+    Some(Fit { form, warning })
 }
 
-fn plain_unless(flawed: bool, flaw: &'static str) -> Option<Fit> {
-    fit(Form::Plain, flawed.then_some(flaw))
+fn plain_unless(warns: bool, warning: &'static str) -> Option<Fit> {
+    fit(Form::Plain, warns.then_some(warning))
 }
 
-fn flawed(flaw: &'static str) -> Option<Fit> {
-    plain_unless(true, flaw)
+fn with_warning(warning: &'static str) -> Option<Fit> {
+    plain_unless(true, warning)
 }
 
 /// `None` if the mapping takes no value of the column.
-pub(super) fn judge(column: &Column, mapped: &Value) -> Option<Fit> {
+pub fn fit_for(column: &Column, mapped: &Value) -> Option<Fit> {
     let kind = &column.kind;
     let is_free_text = matches!(kind, Kind::Text(_) | Kind::Enum(_) | Kind::Set(_) | Kind::Other);
     let unparsed = "refuses the values that it cannot parse";
@@ -125,16 +129,16 @@ pub(super) fn judge(column: &Column, mapped: &Value) -> Option<Fit> {
         "alias" => None,
         "object" | "nested" | "flattened" | "flat_object" | "join" => match kind {
             Kind::Json | Kind::JsonText(_) => {
-                flawed("refuses values that are not objects, or whose members do not fit")
+                with_warning("refuses values that are not objects, or whose members do not fit")
             }
-            Kind::Spatial => flawed("may refuse some shapes"),
+            Kind::Spatial => with_warning("may refuse some shapes"),
             _ => None,
         },
         name @ ("keyword" | "text" | "wildcard" | "match_only_text" | "search_as_you_type" | "binary") => {
             let is_structured = kind.is_json() || matches!(kind, Kind::Spatial);
             // Text can triple on its way to UTF-8, and base64 adds a third.
             let bytes = match kind {
-                Kind::Text(super::Charset::Utf8) => column.max_bytes,
+                Kind::Text(crate::document::Charset::Utf8) => column.max_bytes,
                 Kind::Text(_) => column.max_bytes.saturating_mul(3),
                 Kind::Binary { .. } => column.max_bytes.div_ceil(3) * 4,
                 _ if is_structured => u64::MAX,
@@ -145,43 +149,47 @@ pub(super) fn judge(column: &Column, mapped: &Value) -> Option<Fit> {
             let form = if is_structured { Form::Quoted } else { Form::Plain };
             fit(form, overflows.then_some("refuses values over 32,766 bytes"))
         }
-        "constant_keyword" => flawed("refuses all values but one"),
+        "constant_keyword" => with_warning("refuses all values but one"),
         "boolean" if kind.range().is_some() => {
             fit(Form::Boolean, (kind.range() != Some((0, 1))).then_some("refuses values other than 0 and 1"))
         }
-        "date" | "date_nanos" if kind.is_date() => judge_date(kind, mapped),
-        "date" | "date_nanos" if kind.range().is_some() || matches!(kind, Kind::Decimal { .. }) => flawed(unparsed),
+        "date" | "date_nanos" if kind.is_date() => fit_for_date(kind, mapped),
+        "date" | "date_nanos" if kind.range().is_some() || matches!(kind, Kind::Decimal { .. }) => {
+            with_warning(unparsed)
+        }
         "date" | "date_nanos" if matches!(kind, Kind::Time { .. }) => {
             let format = mapped["format"].as_str().unwrap_or_default();
             let is_clock =
                 |one: &str| ["HH", "hour", "time"].iter().any(|s| one.trim_start_matches("strict_").starts_with(s));
-            format.split("||").any(is_clock).then(|| flawed(unparsed))?
+            format.split("||").any(is_clock).then(|| with_warning(unparsed))?
         }
         "long" | "unsigned_long" if kind.is_date() => in_date_format(kind, DateFormat::EpochMillis(0)),
         "byte" | "short" | "integer" | "long" | "unsigned_long" | "half_float" | "float" | "double"
         | "scaled_float"
             if !is_free_text && !kind.is_json() =>
         {
-            judge_number(kind, mapped)
+            fit_for_number(kind, mapped)
         }
         "ip" if matches!(kind, Kind::Inet4 | Kind::Inet6) => fit(Form::Plain, None),
         "geo_point" | "xy_point" if matches!(kind, Kind::Spatial) => {
             fit(Form::Point, Some("refuses shapes other than points, and points out of range"))
         }
         "geo_shape" | "shape" | "xy_shape" if matches!(kind, Kind::Spatial) => {
-            flawed("refuses shapes that are not valid")
+            with_warning("refuses shapes that are not valid")
         }
-        "dense_vector" | "knn_vector" if matches!(kind, Kind::Vector) => flawed("refuses vectors of another length"),
+        "dense_vector" | "knn_vector" if matches!(kind, Kind::Vector) => {
+            with_warning("refuses vectors of another length")
+        }
         "boolean" | "date" | "date_nanos" | "ip" | "geo_point" | "geo_shape" | "dense_vector" | "knn_vector"
             if !is_free_text && !kind.is_json() =>
         {
             None
         }
-        _ => flawed(unparsed),
+        _ => with_warning(unparsed),
     }
 }
 
-fn judge_number(kind: &Kind, mapped: &Value) -> Option<Fit> {
+fn fit_for_number(kind: &Kind, mapped: &Value) -> Option<Fit> {
     let name = type_of(mapped);
     let whole: Option<(i128, i128)> = match name {
         "byte" => Some((i8::MIN.into(), i8::MAX.into())),
@@ -204,7 +212,7 @@ fn judge_number(kind: &Kind, mapped: &Value) -> Option<Fit> {
             (-greatest, greatest)
         }
         Kind::Decimal { .. } | Kind::Float | Kind::Double | Kind::Vector if whole.is_some() => {
-            return flawed("drops fractions in searches and sums");
+            return with_warning("drops fractions in searches and sums");
         }
         Kind::Decimal { precision, scale } if name == "scaled_float" => {
             let factor = mapped["scaling_factor"].as_f64().unwrap_or(1.0);
@@ -224,7 +232,7 @@ fn judge_number(kind: &Kind, mapped: &Value) -> Option<Fit> {
     }
 }
 
-fn judge_date(kind: &Kind, mapped: &Value) -> Option<Fit> {
+fn fit_for_date(kind: &Kind, mapped: &Value) -> Option<Fit> {
     let formats = mapped["format"].as_str().unwrap_or("date_optional_time").split("||").map(str::trim);
     let formats: Vec<_> = formats.collect();
     let default_at = formats.iter().position(|format| DateFormat::takes_default(format));
@@ -232,24 +240,24 @@ fn judge_date(kind: &Kind, mapped: &Value) -> Option<Fit> {
         fit(Form::Plain, None)
     } else {
         // The first format that keeps all that the index would keep, or else the finest.
-        let wanted = fineness(kind).min(SECOND + 3);
+        let wanted = resolution(kind).min(SECOND + 3);
         let usable = (0..formats.len()).filter_map(|at| DateFormat::after(&formats[..at], formats[at]));
-        let best = usable.min_by_key(|format| wanted.saturating_sub(format.fineness()));
+        let best = usable.min_by_key(|format| wanted.saturating_sub(format.resolution()));
         in_date_format(kind, best?)
     }?;
     if type_of(mapped) == "date_nanos" && !matches!(kind, Kind::Timestamp { .. }) {
-        fit.flaw = Some("refuses years before 1970 and after 2262");
+        fit.warning = Some("refuses years before 1970 and after 2262");
     }
     Some(fit)
 }
 
 fn in_date_format(kind: &Kind, format: DateFormat) -> Option<Fit> {
-    let flaw = (format.fineness() < fineness(kind)).then_some("has a format that drops part of the time");
+    let warning = (format.resolution() < resolution(kind)).then_some("has a format that drops part of the time");
     let drops_early_millis =
         format == DateFormat::EpochSecondsWithMillis && matches!(kind, Kind::DateTime { digits: 1.. });
-    fit(Form::Date(format), flaw.or(drops_early_millis.then_some("drops the fraction of a time before 1970")))
+    fit(Form::Date(format), warning.or(drops_early_millis.then_some("drops the fraction of a time before 1970")))
 }
 
-fn fineness(kind: &Kind) -> u8 {
+fn resolution(kind: &Kind) -> u8 {
     if matches!(kind, Kind::Date) { DAY } else { SECOND + kind.digits() }
 }

@@ -8,16 +8,16 @@ use sqlparser::dialect::MySqlDialect;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 
-use super::cell::Cell;
-use super::decimal::Exact;
-use super::temporal::{Moment, parse_time};
-use super::text::utf8;
-use super::{Column, Kind, Layout};
+use crate::document::value::cell::Cell;
+use crate::document::value::decimal::Exact;
+use crate::document::value::temporal::{Moment, parse_time};
+use crate::document::value::text::utf8;
+use crate::document::{Column, Kind, Layout};
 
 /// A long chain of ORs is a tree as deep as it is long, so its length is bounded.
 const MAX_TERMS: usize = 200;
 
-pub(super) enum Condition<T> {
+pub enum Condition<T> {
     Test(T),
     Not(Box<Self>),
     All(Vec<Self>),
@@ -27,13 +27,13 @@ pub(super) enum Condition<T> {
 }
 
 /// A test as it was written.
-pub(super) enum Written {
+pub enum Written {
     IsNull(String),
     Compare(String, Accepts, Term),
 }
 
 #[derive(Clone)]
-pub(super) enum Term {
+pub enum Term {
     Null,
     Column(String),
     Number(String),
@@ -41,14 +41,14 @@ pub(super) enum Term {
     Hex(String),
 }
 
-/// Whether less, equal and greater pass.
+/// Whether the test is true for less, for equal and for greater.
 type Accepts = [bool; 3];
 const EQUAL: Accepts = [false, true, false];
 const UNEQUAL: Accepts = [true, false, true];
 const AT_LEAST: Accepts = [false, true, true];
 const AT_MOST: Accepts = [true, true, false];
 
-pub(super) fn parse(text: &str) -> Result<Condition<Written>, String> {
+pub fn parse(text: &str) -> Result<Condition<Written>, String> {
     let mut parser = Parser::new(&MySqlDialect {}).try_with_sql(text).map_err(|error| error.to_string())?;
     let expression = parser.parse_expr().map_err(|error| error.to_string())?;
     match parser.peek_token().token {
@@ -136,7 +136,7 @@ fn term(expression: &Expr) -> Result<Term, String> {
 
 /// How a column's values compare.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Class {
+pub enum Class {
     Exact,
     Float,
     Moment,
@@ -209,7 +209,7 @@ impl Class {
     }
 }
 
-pub(super) enum Scalar {
+pub enum Scalar {
     Null,
     Whole(i128),
     Decimal(CompactString),
@@ -234,7 +234,7 @@ impl Scalar {
 }
 
 /// A test bound to a table's columns.
-pub(super) enum Test {
+pub enum Test {
     IsNull(usize),
     Constant(usize, Class, Accepts, Scalar),
     Columns(usize, Class, Accepts, usize),
@@ -279,7 +279,7 @@ impl Written {
 
 /// In this order AND is the least of its operands, and OR the greatest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Truth {
+pub enum Truth {
     False,
     Unknown,
     True,
@@ -300,16 +300,16 @@ impl Condition<Test> {
         scratch: &mut Vec<u8>,
     ) -> Option<Truth> {
         let mut scalar = |at: usize, class: Class| class.scalar(cell(at)?, &columns[at].kind, scratch);
-        let judge = |order: Option<Ordering>, accepts: &Accepts| {
+        let truth_of = |order: Option<Ordering>, accepts: &Accepts| {
             order.map_or(Truth::Unknown, |order| accepts[(order as i8 + 1) as usize].into())
         };
         Some(match self {
             Self::Test(Test::IsNull(at)) => matches!(cell(*at)?, Cell::Null).into(),
             Self::Test(Test::Constant(at, class, accepts, value)) => {
-                judge(scalar(*at, *class)?.compare(value), accepts)
+                truth_of(scalar(*at, *class)?.compare(value), accepts)
             }
             Self::Test(Test::Columns(at, class, accepts, other)) => {
-                judge(scalar(*at, *class)?.compare(&scalar(*other, *class)?), accepts)
+                truth_of(scalar(*at, *class)?.compare(&scalar(*other, *class)?), accepts)
             }
             Self::Is(truth, inner) => (inner.evaluate(columns, cell, scratch)? == (*truth).into()).into(),
             Self::Not(inner) => match inner.evaluate(columns, cell, scratch)? {

@@ -17,7 +17,7 @@ pub enum Charset {
 }
 
 impl Charset {
-    pub(super) fn decode(&self, bytes: &[u8], out: &mut Vec<u8>) {
+    pub(in crate::document) fn decode(&self, bytes: &[u8], out: &mut Vec<u8>) {
         let pairs = bytes.as_chunks::<2>().0.iter().copied();
         match self {
             Self::Utf8 => out.extend_from_slice(bytes),

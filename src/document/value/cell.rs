@@ -1,16 +1,17 @@
-//! One column's value, read from the log or from SELECT. From here on the two roads are one.
+//! One column's value, from the binlog or from a SELECT. All code after this step is the same for both.
 
 use std::net::Ipv4Addr;
 
 use jiff::tz::TimeZone;
 use mysql_async::Value;
 
+use super::decimal;
 use super::temporal::{self, Moment};
 use super::text::{write_float, write_hex, write_integer};
-use super::{Charset, Kind, Label, decimal};
+use crate::document::{Charset, Kind, Label};
 
 #[derive(Clone, Copy)]
-pub(super) enum Cell<'a> {
+pub enum Cell<'a> {
     Null,
     Signed(i64),
     Unsigned(u64),
@@ -26,12 +27,12 @@ pub(super) enum Cell<'a> {
 }
 
 #[inline]
-pub(super) fn big_endian(bytes: &[u8]) -> u64 {
+pub fn big_endian(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
 #[inline]
-pub(super) fn little_endian(bytes: &[u8]) -> u64 {
+pub fn little_endian(bytes: &[u8]) -> u64 {
     match *bytes {
         [a] => a.into(),
         [a, b] => u16::from_le_bytes([a, b]).into(),
@@ -42,7 +43,7 @@ pub(super) fn little_endian(bytes: &[u8]) -> u64 {
 }
 
 /// The labels of a stored SET. An empty label shows in no SELECT.
-pub(super) fn members<'a>(labels: &'a [Label], stored: &[u8]) -> impl Iterator<Item = &'a Label> {
+pub fn members<'a>(labels: &'a [Label], stored: &[u8]) -> impl Iterator<Item = &'a Label> {
     let bits = little_endian(stored);
     let chosen = labels.iter().take(64).enumerate().filter(move |(index, _)| bits >> index & 1 == 1);
     chosen.map(|(_, label)| label).filter(|label| !label.text.is_empty())
@@ -158,7 +159,7 @@ fn write_stored(bytes: &[u8], kind: &Kind, out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-pub(super) fn zero_filled<const N: usize>(bytes: &[u8]) -> Option<[u8; N]> {
+pub fn zero_filled<const N: usize>(bytes: &[u8]) -> Option<[u8; N]> {
     let mut filled = [0; N];
     filled.get_mut(..bytes.len())?.copy_from_slice(bytes);
     Some(filled)

@@ -1,4 +1,8 @@
-//! A table's layout, its rule and its index's mapping, compiled once into all that each row needs.
+//! A plan: a table's layout, its rule and its index's mapping, compiled once for use on every row.
+
+mod address;
+mod binder;
+pub mod id;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +11,14 @@ use compact_str::CompactString;
 use jiff::tz::TimeZone;
 use serde_json::{Map, Value, json};
 
-use super::cell::Cell;
-use super::field::{Field, Form};
-use super::filter::{self, Condition, Test, Truth};
-use super::index_name::{self, Part, check_index_name};
-use super::mapping::{self, Found};
-use super::rule::digest_of;
-use super::{Column, Kind, Layout, Place, Rule, UniqueKey, id};
+use self::binder::Binder;
+use crate::document::mapping::field::{Field, Form};
+use crate::document::mapping::{self, Found};
+use crate::document::rule::digest_of;
+use crate::document::rule::filter::{self, Condition, Test, Truth};
+use crate::document::rule::index_name::{self, Part};
+use crate::document::value::cell::Cell;
+use crate::document::{Column, Kind, Layout, Place, Rule, UniqueKey};
 use crate::fault::Fault;
 
 /// What a plan must know of the index that it writes to.
@@ -31,26 +36,26 @@ pub struct Target<'a> {
 }
 
 pub struct Plan {
-    pub(super) layout: Arc<Layout>,
-    pub(super) rule: Rule,
+    pub(in crate::document) layout: Arc<Layout>,
+    pub(in crate::document) rule: Rule,
     /// One for each column. `None` for those that the rule leaves out.
-    pub(super) fields: Vec<Option<Field>>,
+    pub(in crate::document) fields: Vec<Option<Field>>,
     /// Replaces `fields` for each dated index that wants other forms, by the readers' name.
     sibling_fields: BTreeMap<String, Vec<Option<Field>>>,
     /// The columns that a document, its address or the filter depends on, in order.
-    pub(super) needed: Vec<usize>,
-    /// Those of them that decide whether a row has a document, and where.
-    pub(super) deciding: Vec<usize>,
+    pub(in crate::document) needed: Vec<usize>,
+    /// The columns of the key, the index name, the routing and the filter.
+    pub(in crate::document) placement_columns: Vec<usize>,
     /// Whether any of `needed` is a generated column.
-    pub(super) has_generated_columns: bool,
-    pub(super) key: UniqueKey,
-    /// What stands before the key in every id.
-    pub(super) id_head: String,
-    pub(super) merged: bool,
-    pub(super) zone: Option<TimeZone>,
+    pub(in crate::document) has_generated_columns: bool,
+    pub(in crate::document) key: UniqueKey,
+    /// The text before the key in every id.
+    pub(in crate::document) id_head: String,
+    pub(in crate::document) merged: bool,
+    pub(in crate::document) zone: Option<TimeZone>,
     /// Empty unless the index depends on the row.
     index: Vec<Part<usize>>,
-    pub(super) routing: Option<usize>,
+    pub(in crate::document) routing: Option<usize>,
     filter: Option<Condition<Test>>,
     warnings: Vec<String>,
     missing_properties: Map<String, Value>,
@@ -70,22 +75,23 @@ impl Plan {
         misfits.into_iter().chain(fault).collect()
     }
 
-    /// The plan is whole only if nothing was added to `misfits`.
+    /// The plan can be used only if nothing was added to `misfits`.
     fn bind(layout: Arc<Layout>, rule: &Rule, target: Target, misfits: &mut Vec<Fault>) -> Result<Plan, Fault> {
         rule.validate()?;
         let binder = Binder { layout: &layout, rule };
         let (key, index) = (binder.key()?, binder.index()?);
         let routing = rule.routing.as_ref().map(|name| binder.address_column(name, "routing")).transpose()?;
-        let mut deciding: Vec<usize> = key.iter().map(|part| part.column).chain(routing).collect();
-        deciding.extend(index.iter().filter_map(|part| if let Part::Column(at, _) = part { Some(at) } else { None }));
-        let filter = rule.filter.as_ref().map(|text| filter::parse(text)?.bind(&layout, &mut deciding));
+        let mut placement_columns: Vec<usize> = key.iter().map(|part| part.column).chain(routing).collect();
+        placement_columns
+            .extend(index.iter().filter_map(|part| if let Part::Column(at, _) = part { Some(at) } else { None }));
+        let filter = rule.filter.as_ref().map(|text| filter::parse(text)?.bind(&layout, &mut placement_columns));
         let mut plan = Plan {
             layout: layout.clone(),
             rule: rule.clone(),
             fields: Vec::new(),
             sibling_fields: BTreeMap::new(),
-            needed: deciding.clone(),
-            deciding,
+            needed: placement_columns.clone(),
+            placement_columns,
             has_generated_columns: false,
             key,
             id_head: binder.id_head(target)?,
@@ -93,7 +99,7 @@ impl Plan {
             zone: rule.zone()?,
             index,
             routing,
-            filter: filter.transpose().map_err(|flaw| rule.filter_fault(&flaw))?,
+            filter: filter.transpose().map_err(|problem| rule.filter_fault(&problem))?,
             warnings: Vec::new(),
             missing_properties: Map::new(),
         };
@@ -138,10 +144,10 @@ impl Plan {
             Found::Mapped(mapped) => {
                 let mut described = mapping::type_of(mapped).to_owned();
                 described.extend(mapped["format"].as_str().map(|format| format!(" ({format})")));
-                let fit = mapping::judge(&self.layout.columns[ordinal], mapped).ok_or_else(|| refusal(&described))?;
+                let fit = mapping::fit_for(&self.layout.columns[ordinal], mapped).ok_or_else(|| refusal(&described))?;
                 let unsearchable = "is not searchable until `binlog2es reindex --fresh-mapping` has run";
-                let flaw = if searchable && mapping::is_disabled(mapped) { Some(unsearchable) } else { fit.flaw };
-                self.warnings.extend(flaw.map(|flaw| format!("{}, which {flaw}", subject(&described))));
+                let warning = if searchable && mapping::is_disabled(mapped) { Some(unsearchable) } else { fit.warning };
+                self.warnings.extend(warning.map(|warning| format!("{}, which {warning}", subject(&described))));
                 fit.form
             }
         };
@@ -168,7 +174,7 @@ impl Plan {
 
     /// The fields in the forms that this index wants. `index` is that of a [`Place`].
     #[inline]
-    pub(super) fn fields_for(&self, index: Option<&str>) -> &[Option<Field>] {
+    pub(in crate::document) fn fields_for(&self, index: Option<&str>) -> &[Option<Field>] {
         index.and_then(|index| self.sibling_fields.get(index)).unwrap_or(&self.fields)
     }
 
@@ -249,21 +255,25 @@ impl Plan {
         self.rule.keep_deleted
     }
 
-    /// Whether a document can have to go although its row stays.
+    /// Whether a document may need deleting although its row still exists.
     pub fn can_leave_documents(&self) -> bool {
         self.moves() || self.filter.is_some()
     }
 
     /// Whether the filter lets a row through. `None` if a cell that it needs cannot be read.
     #[inline]
-    pub(super) fn admits<'a>(&self, cell: &impl Fn(usize) -> Option<Cell<'a>>, scratch: &mut Vec<u8>) -> Option<bool> {
+    pub(in crate::document) fn passes_filter<'a>(
+        &self,
+        cell: &impl Fn(usize) -> Option<Cell<'a>>,
+        scratch: &mut Vec<u8>,
+    ) -> Option<bool> {
         let Some(filter) = &self.filter else { return Some(true) };
         Some(filter.evaluate(&self.layout.columns, cell, scratch)? == Truth::True)
     }
 
     /// `Some(None)` for a plan whose rows never move, and `None` if a cell that it needs cannot be read.
     #[inline]
-    pub(super) fn place_from<'a>(
+    pub(in crate::document) fn place_from<'a>(
         &self,
         cell: &impl Fn(usize) -> Option<Cell<'a>>,
         scratch: &mut Vec<u8>,
@@ -299,157 +309,7 @@ fn wanted_form(column: &Column, default: &Field, mappings: &Value) -> Option<For
     match mapping::find(mappings, &default.name) {
         // The field will be added with the newest index's mapping.
         Found::Missing => Some(default.form.clone()),
-        Found::Mapped(mapped) => mapping::judge(column, mapped).map(|fit| fit.form),
+        Found::Mapped(mapped) => mapping::fit_for(column, mapped).map(|fit| fit.form),
         Found::Blocked(_) => None,
-    }
-}
-
-/// Finds the columns that a rule names in one table.
-struct Binder<'a> {
-    layout: &'a Layout,
-    rule: &'a Rule,
-}
-
-impl Binder<'_> {
-    fn column(&self, name: &str, setting: &str) -> Result<usize, Fault> {
-        self.layout.find(name).ok_or_else(|| {
-            let cause = format!("names `{name}` in `{setting}`, but {} has no such column", self.layout.name);
-            self.rule.fault(&cause, "correct the name, or take it out of the rule")
-        })
-    }
-
-    fn columns(&self, names: &[String], setting: &str) -> Result<Vec<usize>, Fault> {
-        names.iter().map(|name| self.column(name, setting)).collect()
-    }
-
-    /// A column whose values show in a document's id, routing or index.
-    fn address_column(&self, name: &str, setting: &str) -> Result<usize, Fault> {
-        let ordinal = self.column(name, setting)?;
-        let remedy = format!("set `{setting}` to use another column");
-        if self.columns(&self.rule.exclude, "exclude")?.contains(&ordinal) {
-            let cause =
-                format!("excludes `{name}` of {}, whose values would still show in the {setting}", self.layout.name);
-            return Err(self.rule.fault(&cause, &format!("{remedy}, or do not exclude it")));
-        }
-        let Column { kind, sql_type, .. } = &self.layout.columns[ordinal];
-        if !kind.is_scalar() {
-            let cause = format!("takes its {setting} from `{name}` of {}, which is {sql_type}", self.layout.name);
-            return Err(self.rule.fault(&cause, &remedy));
-        }
-        Ok(ordinal)
-    }
-
-    fn key(&self) -> Result<UniqueKey, Fault> {
-        let table = &self.layout.name;
-        let key = match &self.rule.id {
-            None => self.layout.keys.first().cloned().ok_or_else(|| {
-                let cause = format!("{table} has neither a primary key nor a unique key of NOT NULL columns");
-                let column = "row_id BIGINT UNSIGNED NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY";
-                Fault::new(cause, format!("ALTER TABLE {} ADD COLUMN {column}", table.quoted()))
-            })?,
-            Some(names) => {
-                let chosen = self.columns(names, "id")?;
-                let in_chosen_order = |key: &UniqueKey| {
-                    let parts = chosen.iter().map(|&at| key.iter().find(|part| part.column == at).copied());
-                    parts.collect::<Option<UniqueKey>>().filter(|parts| key.iter().all(|part| parts.contains(part)))
-                };
-                self.layout.keys.iter().find_map(in_chosen_order).ok_or_else(|| {
-                    let cause = format!("has id = {names:?}, which is not a unique key of NOT NULL columns in {table}");
-                    self.rule.fault(&cause, "name the columns of such a key, or add one")
-                })?
-            }
-        };
-        for part in &key {
-            self.address_column(&self.layout.columns[part.column].name, "id")?;
-        }
-        Ok(key)
-    }
-
-    fn id_head(&self, target: Target) -> Result<String, Fault> {
-        let mut head = target.id_prefix.to_owned();
-        if target.merged {
-            head.extend([&id::escape_part(&self.layout.name.to_string()), ":"]);
-        }
-        if head.len() > id::MAX_HEAD_BYTES {
-            let cause = format!("The ids of {} would start with {} bytes before the key", self.layout.name, head.len());
-            return Err(Fault::new(cause, "shorten id_prefix"));
-        }
-        Ok(head)
-    }
-
-    fn index(&self) -> Result<Vec<Part<usize>>, Fault> {
-        let (table, template) = (&self.layout.name, self.rule.template()?);
-        check_index_name(&index_name::fill(&template, table, "x")).map_err(|flaw| {
-            Fault::new(format!("{table} has no index: {flaw}"), "set `index` in a rule for the table")
-        })?;
-        if !template.iter().any(|part| matches!(part, Part::Column(..))) {
-            return Ok(Vec::new());
-        }
-        let bind = |part: &Part<&str>| {
-            let &Part::Column(name, date_bytes) = part else {
-                return Ok(Part::Literal(index_name::fill(std::slice::from_ref(part), table, "")));
-            };
-            let ordinal = self.address_column(name, "index")?;
-            match index_name::unusable_column(&self.layout.columns[ordinal].kind, date_bytes) {
-                Some(reason) => {
-                    Err(self.rule.fault(&format!("names an index by `{name}`, but {reason}"), "correct `index`"))
-                }
-                None => Ok(Part::Column(ordinal, date_bytes)),
-            }
-        };
-        template.iter().map(bind).collect()
-    }
-
-    fn searchable_json(&self) -> Result<Vec<usize>, Fault> {
-        let ordinals = self.columns(&self.rule.searchable_json, "searchable_json")?;
-        match ordinals.iter().map(|&at| &self.layout.columns[at]).find(|column| !column.kind.is_json()) {
-            Some(Column { name, sql_type, .. }) => Err(self
-                .rule
-                .fault(&format!("names `{name}` in `searchable_json`, but it is {sql_type}"), "take it out")),
-            None => Ok(ordinals),
-        }
-    }
-
-    /// Each column's field name, or `None` if it is left out.
-    fn field_names(&self) -> Result<Vec<Option<String>>, Fault> {
-        let mut names: Vec<_> = self.layout.columns.iter().map(|column| Some(column.name.clone())).collect();
-        for (column, field) in &self.rule.rename {
-            names[self.column(column, "rename")?] = Some(field.clone());
-        }
-        let included = self.rule.include.as_ref().map(|names| self.columns(names, "include")).transpose()?;
-        let excluded = self.columns(&self.rule.exclude, "exclude")?;
-        for (ordinal, name) in names.iter_mut().enumerate() {
-            if excluded.contains(&ordinal) || included.as_ref().is_some_and(|included| !included.contains(&ordinal)) {
-                *name = None;
-            }
-        }
-        self.check_field_names(&names)?;
-        Ok(names)
-    }
-
-    fn check_field_names(&self, names: &[Option<String>]) -> Result<(), Fault> {
-        let refusal = |column: &str, name: &str, reason: &str| {
-            let cause = format!("Column `{column}` of {} cannot be the field `{name}`: {reason}", self.layout.name);
-            Fault::new(cause, "give it another name with `rename` in a rule, or `exclude` it")
-        };
-        let mut columns = BTreeMap::new();
-        for (name, column) in names.iter().zip(&self.layout.columns) {
-            let Some(name) = name else { continue };
-            if let Some(reason) = mapping::unusable_name(name) {
-                return Err(refusal(&column.name, name, reason));
-            }
-            if let Some(other) = columns.insert(name.as_str(), &column.name) {
-                return Err(refusal(&column.name, name, &format!("column `{other}` has that name")));
-            }
-        }
-        for (name, column) in &columns {
-            if let Some(parent) = name.match_indices('.').map(|(at, _)| &name[..at]).find(|p| columns.contains_key(p)) {
-                return Err(refusal(column, name, &format!("the index would put it inside the field `{parent}`")));
-            }
-        }
-        if columns.is_empty() {
-            return Err(self.rule.fault(&format!("leaves {} no column", self.layout.name), "include at least one"));
-        }
-        Ok(())
     }
 }

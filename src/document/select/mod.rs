@@ -1,4 +1,4 @@
-//! The statements that read rows again, and the documents of their results.
+//! Builds the SELECT statements that read rows from MySQL, and turns their results into documents.
 //!
 //! Only MySQL compares keys. Each part of a key goes back as a parameter of its column's own type and collation, so
 //! that the comparison is the index's own, and can use the index.
@@ -7,18 +7,21 @@
 //! read in a client's zone, and any other in UTC. In a client's zone one local time can mean two instants, so there
 //! TIMESTAMP columns are read and compared as seconds since 1970.
 
+mod timestamp_key;
+mod unprepared;
+
 use std::ops::Bound;
 
 use anyhow::{Context, Result, ensure};
 use mysql_async::Value;
 
-use super::cell::Cell;
-use super::decimal::Exact;
-use super::field::close_document;
-use super::id::unescape_part;
-use super::temporal::{Moment, parse_time};
-use super::timestamp_key;
-use super::{Change, Column, Key, Kind, Label, Plan, Row};
+use crate::document::mapping::field::close_document;
+use crate::document::plan::id::unescape_part;
+use crate::document::value::cell::Cell;
+use crate::document::value::decimal::Exact;
+use crate::document::value::temporal::{Moment, parse_time};
+
+use crate::document::{Change, Column, Key, Kind, Label, Plan, Row};
 use crate::table::quote_identifier;
 
 /// Lists of keys are padded to one of these lengths, so that few statements are prepared.
@@ -74,40 +77,6 @@ impl Plan {
         self.has_generated_columns && matches!(column.kind, Kind::Timestamp { .. })
     }
 
-    /// One of those statements with its parameters written in, for a server that refuses to prepare it.
-    pub fn unprepared(&self, sql: &str, parameters: &[Value]) -> String {
-        let (mut text, mut parameters, mut is_in_name) = (self.select_list(true), parameters.iter(), false);
-        for character in sql.strip_prefix(&self.select()).unwrap_or(sql).chars() {
-            is_in_name ^= character == '`';
-            match (character == '?' && !is_in_name).then(|| parameters.next()).flatten() {
-                // Without an exponent it would be a DECIMAL.
-                Some(Value::Double(number)) => text += &format!("{number:e}"),
-                Some(value) => text += &value.as_sql(false),
-                None => text.push(character),
-            }
-        }
-        text
-    }
-
-    /// Gives a row of [`Self::unprepared`], which is all text, the types that a prepared statement returns.
-    pub fn parse_text_row(&self, row: &mut mysql_async::Row) {
-        for (position, &at) in self.needed.iter().enumerate() {
-            let Some(Value::Bytes(bytes)) = row.as_ref(position) else { continue };
-            let typed = str::from_utf8(bytes).ok().and_then(|text| match self.layout.columns[at].kind {
-                Kind::Integer { .. } | Kind::Year => {
-                    text.parse().map(Value::Int).or(text.parse().map(Value::UInt)).ok()
-                }
-                Kind::Float => text.parse().ok().map(|number: f64| Value::Float(number as f32)),
-                Kind::Double => text.parse().ok().map(Value::Double),
-                Kind::Time { .. } => parse_time(text).map(time_value),
-                Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. } => Moment::parse(text)
-                    .map(|at| Value::Date(at.year, at.month, at.day, at.hour, at.minute, at.second, at.micros)),
-                _ => None,
-            });
-            typed.into_iter().for_each(|value| row.place(position, value));
-        }
-    }
-
     /// Turns a row of one of those statements into its document, or into a delete if the filter rejects it.
     pub fn read_row(&self, row: mysql_async::Row, scratch: &mut Vec<u8>) -> Result<Change> {
         let Self { layout, needed, .. } = self;
@@ -123,7 +92,7 @@ impl Plan {
         let changed = || format!("SELECT gave a value that does not fit the known layout of {}", layout.name);
         let key = self.key_from(&cell, scratch).with_context(changed)?;
         let place = self.place_from(&cell, scratch).with_context(changed)?;
-        if !self.admits(&cell, scratch).with_context(changed)? {
+        if !self.passes_filter(&cell, scratch).with_context(changed)? {
             return Ok(Change::delete(key, place));
         }
         let fields = self.fields_for(place.as_ref().and_then(|place| place.index.as_deref()));
@@ -154,7 +123,7 @@ impl Plan {
         format!("SELECT {} FROM {}", names.join(", "), self.layout.name.quoted())
     }
 
-    /// The key's columns, and whether each runs against the first. Only that order can be read from the index.
+    /// The key's columns, and whether each sorts in the opposite direction to the first. An index gives only that order.
     fn key_columns(&self) -> impl Iterator<Item = (&Column, bool)> {
         self.key.iter().map(|part| (&self.layout.columns[part.column], part.descending != self.key[0].descending))
     }

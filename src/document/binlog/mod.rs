@@ -1,0 +1,4 @@
+//! Row events to changes of documents.
+
+pub mod decoder;
+pub mod table_map;
