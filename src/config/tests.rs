@@ -52,6 +52,19 @@ fn defaults_need_no_servers() {
 }
 
 #[test]
+fn the_time_zone_is_checked_and_kept_apart_from_the_rules() {
+    for zone in ["Asia/Bangkok", "-03:00", "none"] {
+        let settings = resolve(&format!("run --time-zone {zone}")).unwrap();
+        assert_eq!((settings.time_zone.as_deref(), settings.has_file, settings.file_rules), (Some(zone), false, 0));
+    }
+    assert!(resolve("run --time-zone Mars/Olympus").unwrap_err().cause.contains("--time-zone"));
+
+    let settings = with_file("time_zone = '+07:00'\n[[rule]]\ntable = 'a'", "--table b").0.unwrap();
+    assert_eq!((settings.time_zone.as_deref(), settings.has_file, settings.file_rules), (Some("+07:00"), true, 1));
+    assert!(settings.rules.len() == 2 && settings.rules.iter().all(|rule| rule.time_zone.is_none()));
+}
+
+#[test]
 fn repeated_flags_add_up_across_the_subcommand() {
     let mut settings = resolve("--table a --es http://a --table b run --table c --es http://b:9200/x").unwrap();
     settings.tables.sort();

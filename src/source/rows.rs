@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::position::Point;
 use super::server::{Server, head};
-use super::session::{CLIENT_ZONE, Connection};
+use super::session::{BusyConn, CLIENT_ZONE};
 use crate::document::{Change, Plan};
 use crate::fault::Fault;
 
@@ -86,7 +86,7 @@ struct RowReader<'a> {
 
 impl RowReader<'_> {
     /// Returns whether the result was read to its end. If not, the connection cannot be used again.
-    async fn run(&mut self, conn: &mut Connection, (sql, parameters): (String, Vec<Value>)) -> Result<bool> {
+    async fn run(&mut self, conn: &mut BusyConn, (sql, parameters): (String, Vec<Value>)) -> Result<bool> {
         match timeout(ROW_TIMEOUT, conn.prep(sql.as_str())).await? {
             // The limit is for the whole server, and no session can raise it.
             Err(mysql_async::Error::Server(refusal)) if refusal.code == TOO_MANY_PREPARED_STATEMENTS => {

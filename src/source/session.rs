@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::FutureExt;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts, Value};
 use parking_lot::Mutex;
@@ -58,41 +57,43 @@ pub struct Identity {
     pub account: Arc<str>,
 }
 
-/// A connection that closes its socket when it is dropped. A bare [`Conn`] would first read the rest of its result,
-/// and MySQL would keep the table's metadata lock until then.
-pub struct Connection(Option<Conn>);
+/// A connection with a query under way. If it is dropped, its socket is closed at once. A bare [`Conn`] would first
+/// read the rest of the result, and MySQL would keep the table's metadata lock until then.
+pub struct BusyConn(Option<Conn>);
 
-impl Drop for Connection {
+impl Drop for BusyConn {
     fn drop(&mut self) {
-        // One poll marks it as closed, and is enough for an idle connection to say goodbye.
-        self.0.take().and_then(|conn| conn.disconnect().now_or_never());
+        // The library reads on only if it is dropped inside a runtime.
+        if let Some(conn) = self.0.take() {
+            let _ = std::thread::Builder::new().spawn(move || drop(conn));
+        }
     }
 }
 
-impl Deref for Connection {
+impl Deref for BusyConn {
     type Target = Conn;
 
     fn deref(&self) -> &Conn {
-        self.0.as_ref().expect("only Drop takes it")
+        self.0.as_ref().expect("it is taken only when the wrapper goes")
     }
 }
 
-impl DerefMut for Connection {
+impl DerefMut for BusyConn {
     fn deref_mut(&mut self) -> &mut Conn {
-        self.0.as_mut().expect("only Drop takes it")
+        self.0.as_mut().expect("it is taken only when the wrapper goes")
     }
 }
 
 pub struct Pool {
     pub url: MysqlUrl,
-    idle: Mutex<Vec<(Connection, Identity)>>,
+    idle: Mutex<Vec<(Conn, Identity)>>,
     permits: Semaphore,
 }
 
 /// A borrowed connection. It goes back to the pool only if it is intact and outside a transaction.
 pub struct Session<'a> {
     pool: &'a Pool,
-    conn: Option<Connection>,
+    conn: Option<Conn>,
     pub identity: Identity,
     in_transaction: bool,
     _permit: SemaphorePermit<'a>,
@@ -108,7 +109,7 @@ impl Pool {
         let idle = self.idle.lock().pop();
         let (conn, identity) = match idle {
             Some(idle) => idle,
-            None => self.connect().await.map(|(conn, identity)| (Connection(Some(conn)), identity))?,
+            None => self.connect().await?,
         };
         Ok(Session { pool: self, conn: Some(conn), identity, in_transaction: false, _permit })
     }
@@ -203,12 +204,12 @@ impl Pool {
 
 impl Session<'_> {
     /// Takes the connection out. Call [`Self::put_back`] if it can be used again.
-    pub fn take(&mut self) -> Result<Connection> {
-        self.conn.take().context("the connection to MySQL was lost")
+    pub fn take(&mut self) -> Result<BusyConn> {
+        Ok(BusyConn(Some(self.conn.take().context("the connection to MySQL was lost")?)))
     }
 
-    pub fn put_back(&mut self, conn: Connection) {
-        self.conn = Some(conn);
+    pub fn put_back(&mut self, mut conn: BusyConn) {
+        self.conn = conn.0.take();
     }
 
     /// A transaction holds metadata locks, and the user's DDL waits for those. So the server is told to close the

@@ -165,25 +165,23 @@ fn the_dictionary_is_read_under_lock_tables() {
 
 #[test]
 fn a_select_stops_the_server_soon_after_its_limit() {
-    let case = Case::private(MySqlOptions::default());
+    let case = Case::private(MySqlOptions::default().version("8.4.2").with(["--performance-schema=ON"]));
     case.sql("CREATE TABLE t (id INT AUTO_INCREMENT PRIMARY KEY, body LONGTEXT)");
     case.sql("INSERT INTO t (body) VALUES (REPEAT('x', 100000))");
     case.sql(&"INSERT INTO t (body) SELECT body FROM t;".repeat(9));
     let server = connect(&case.mysql);
     let plan = plan_of(&server, &TableName::new(&case.name, "t"));
     let query = plan.select_range(Unbounded, Unbounded, 1000).unwrap();
-    let rows_read = || -> u64 {
-        let counters = case.session().rows("SHOW GLOBAL STATUS LIKE 'Handler_read_next'");
-        counters[0][1].parse().unwrap()
-    };
+    let fetched = "SELECT count_fetch FROM performance_schema.table_io_waits_summary_by_table WHERE object_name = 't'";
+    let rows_read = || case.value(fetched).parse::<u64>().unwrap();
     let before = rows_read();
     let selected = block_on(server.select(&plan, query, 250_000)).unwrap();
     assert_eq!((selected.changes.len(), selected.whole, selected.head), (3, false, head(&case.mysql)));
 
-    // DDL waits for the SELECT to end on the server. Of the 512 rows, the sockets' buffers take a few dozen.
-    case.sql("DROP TABLE t");
+    // The lock waits for the SELECT to end on the server. Of the 512 rows, the sockets' buffers take a few dozen.
+    case.sql("LOCK TABLES t WRITE");
     let read = rows_read() - before;
-    assert!(read < 160, "MySQL read {read} rows");
+    assert!((3..160).contains(&read), "MySQL read {read} rows");
 }
 
 #[test]
