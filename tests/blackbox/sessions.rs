@@ -40,7 +40,7 @@ fn inherited_limits_and_modes_change_nothing() {
         // A key on a prefix is sorted without its index, and these keys differ only after 1,100 bytes.
         case.sql(&format!(
             "CREATE TABLE t (id TEXT CHARSET latin1, n INT, name TEXT CHARSET gbk, j JSON, PRIMARY KEY (id(1200)));
-             INSERT INTO t SELECT CONCAT(REPEAT('k', 1100), MD5(n)), n, '运费', '[1]' FROM {}",
+             INSERT INTO t SELECT CONCAT(REPEAT('k', 1100), REVERSE(n)), n, '运费', '[1]' FROM {}",
             series(1500)
         ));
         let mut settings = vec![
