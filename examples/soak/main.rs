@@ -88,7 +88,9 @@ fn main() {
         }
     });
 
-    rig.assert_equal();
+    // The reader also watches the last catch-up, and sees its result.
+    meanwhile(vec![Box::new(|| reader.read())], || rig.assert_equal());
+    reader.read();
     report.add_comparison(started.elapsed());
     rig.assert_verified();
     assert!(reader.changes_seen > 0, "the reader saw no change");
