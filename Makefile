@@ -6,7 +6,9 @@ FILTER ?=
 # Passed on to the demo, the benchmarks or the soak.
 ARGS ?=
 # The tests that need MariaDB, Chromium, promtool or user namespaces from the system.
-EXTRAS = mariadb:: operator::page:: operator::metrics::promtool host::full_disk::
+EXTRAS = mariadb:: operator::page:: operator::metrics::promtool host::full_disk:: \
+	sessions::inherited_limits time_zones::timestamp_keys \
+	source::tests::only_a_crash source::tests::a_cascade_finds source::tests::the_dictionary_is_read
 # Most tests wait for a server or a timer much of the time, so more of them run at once than there are cores.
 export RUST_TEST_THREADS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 2 * cores : 8)))
 WITH_SERVERS = $(CARGO) run --locked --quiet --example with_servers --
@@ -28,7 +30,7 @@ test: cargo
 
 test-extras: cargo
 	$(CARGO) test --locked --no-run
-	$(WITH_SERVERS) $(CARGO) test --locked --test blackbox -- $(or $(FILTER),$(EXTRAS))
+	$(WITH_SERVERS) $(CARGO) test --locked --no-fail-fast -- $(or $(FILTER),$(EXTRAS))
 
 test-matrix: cargo
 	$(CARGO) test --locked --test blackbox --no-run
