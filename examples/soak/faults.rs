@@ -96,14 +96,14 @@ impl Fault {
 fn restart(rig: &mut Rig, role: usize, end: fn(Running)) {
     let instance = &mut rig.by_role()[role];
     end(instance.take_process());
-    instance.start_again();
+    instance.start_process();
 }
 
 fn kill_until_takeover(rig: &mut Rig) {
     let [active, standby] = rig.by_role();
     active.take_process().kill();
     await_condition("the standby to take over", || standby.is_replicating());
-    active.start_again();
+    active.start_process();
 }
 
 fn freeze(rig: &mut Rig, lasting: Duration) {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
 use test_support::process::tail;
 use test_support::proxy::IndexProxy;
 use test_support::{Binlog2es, Case, Http, OpenSearch, OpenSearchOptions, Running, free_port};
@@ -23,27 +24,36 @@ impl Instance {
     fn start(binary: Binlog2es) -> Self {
         let address = format!("127.0.0.1:{}", free_port());
         let (binary, http) = (binary.set("--http", &address), Http::at(&format!("http://{address}")));
-        Self { running: Some(binary.start()), started: Instant::now(), binary, http }
+        let mut instance = Self { running: None, started: Instant::now(), binary, http };
+        instance.start_process();
+        instance
     }
 
     pub fn process(&mut self) -> &mut Running {
         self.running.as_mut().expect("the process was ended")
     }
 
-    /// For a fault that ends the process. [`Self::start_again`] must follow.
+    /// For a fault that ends the process. [`Self::start_process`] must follow.
     pub fn take_process(&mut self) -> Running {
         self.running.take().expect("the process was ended")
     }
 
-    pub fn start_again(&mut self) {
+    pub fn start_process(&mut self) {
         (self.running, self.started) = (Some(self.binary.start()), Instant::now());
+        // A first start is meant to exit if a server is down, so no fault may strike before it is over.
+        await_condition("a checkpoint or the standby role", || {
+            self.status().is_some_and(|status| status["checkpoint"].is_string() || status["role"] == "standby")
+        });
+    }
+
+    fn status(&mut self) -> Option<Value> {
+        self.process().assert_alive();
+        self.http.try_request("GET", "/status.json", "").ok().map(|reply| reply.json())
     }
 
     /// A process that is starting also calls itself active, but it reports a problem with the source.
     pub fn is_replicating(&mut self) -> bool {
-        self.process().assert_alive();
-        let status = self.http.try_request("GET", "/status.json", "").map(|reply| reply.json());
-        status.is_ok_and(|status| status["role"] == "active" && status["source_problem"].is_null())
+        self.status().is_some_and(|status| status["role"] == "active" && status["source_problem"].is_null())
     }
 }
 
