@@ -1,7 +1,6 @@
-//! Errors that a person has to act on, and patience with those that pass.
+//! The two kinds of error that have a remedy, and the one function that decides what an error means.
 
 use std::fmt;
-use std::time::{Duration, Instant};
 
 /// A failure that waiting will not mend: what is wrong, and what to do about it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -10,10 +9,72 @@ pub struct Fault {
     pub remedy: String,
 }
 
+/// A failure of one server that may pass by itself.
+#[derive(Debug)]
+pub struct Outage {
+    side: Side,
+    fault: Fault,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Index,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Policy {
+    Stop,
+    /// Try again, and show the error in the status meanwhile. The side is None for an error of an unknown kind.
+    Retry(Option<Side>),
+}
+
+pub fn policy(error: &anyhow::Error) -> Policy {
+    match Fault::of(error) {
+        Some(_) => Policy::Stop,
+        None => Policy::Retry(error.downcast_ref::<Outage>().map(|outage| outage.side)),
+    }
+}
+
 impl Fault {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into() }
     }
+
+    /// The same words for a failure that may pass by itself.
+    pub fn outage(self, side: Side) -> Outage {
+        Outage { side, fault: self }
+    }
+
+    pub fn of(error: &anyhow::Error) -> Option<&Self> {
+        error.downcast_ref()
+    }
+
+    /// The cause and the remedy of either kind of error.
+    pub fn explaining(error: &anyhow::Error) -> Option<&Self> {
+        Self::of(error).or_else(|| error.downcast_ref::<Outage>().map(|outage| &outage.fault))
+    }
+}
+
+/// The error in one line. It ends with its remedy, if it has one.
+pub fn describe(error: &anyhow::Error) -> String {
+    let (mut parts, last) = (Vec::<String>::new(), Fault::explaining(error).map(Fault::to_string));
+    for part in error.chain().map(ToString::to_string) {
+        let is_last = Some(&part) == last.as_ref();
+        // Some libraries repeat their source's words.
+        if parts.last().is_none_or(|previous| !previous.contains(&part)) {
+            parts.push(part);
+        }
+        if is_last {
+            break;
+        }
+    }
+    parts.join(": ")
+}
+
+/// What went wrong, without the remedy.
+pub fn cause_of(error: &anyhow::Error) -> String {
+    Fault::explaining(error).map_or_else(|| describe(error), |fault| fault.cause.clone())
 }
 
 impl fmt::Display for Fault {
@@ -22,78 +83,29 @@ impl fmt::Display for Fault {
     }
 }
 
+impl fmt::Display for Outage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fault.fmt(f)
+    }
+}
+
 impl std::error::Error for Fault {}
+impl std::error::Error for Outage {}
 
-impl Fault {
-    /// The same words for a failure that may pass by itself, so that it is waited out.
-    pub fn passing(self) -> anyhow::Error {
-        anyhow::anyhow!("{self}")
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn the_type_decides_and_not_the_words() {
+        let fault = || Fault::new("a. Remedy: b", "c");
+        let outage = anyhow!("detail").context(fault().outage(Side::Index)).context("while writing");
+        assert_eq!(policy(&outage), Policy::Retry(Some(Side::Index)));
+        assert_eq!(describe(&outage), "while writing: a. Remedy: b. Remedy: c");
+        assert_eq!(cause_of(&outage), "a. Remedy: b");
+        assert_eq!(policy(&anyhow!(fault()).context("while reading")), Policy::Stop);
+        assert_eq!(policy(&anyhow!("{}", fault())), Policy::Retry(None));
     }
-
-    pub fn of(error: &anyhow::Error) -> Option<&Self> {
-        error.downcast_ref()
-    }
-}
-
-/// Paces the attempts during one outage, and keeps it to a line a minute in the log.
-#[derive(Default)]
-pub struct Outage {
-    attempts: u32,
-    logged: Option<Instant>,
-}
-
-impl Outage {
-    /// Returns how long to wait before the next attempt.
-    pub fn failed(&mut self, problem: impl fmt::Display) -> Duration {
-        if self.logged.is_none_or(|logged| logged.elapsed() > Duration::from_secs(60)) {
-            tracing::warn!("{problem} (trying again)");
-            self.logged = Some(Instant::now());
-        }
-        self.attempts += 1;
-        let longest = Duration::from_millis(20 << self.attempts.min(7));
-        longest.mul_f32(0.5 + fastrand::f32() / 2.0)
-    }
-
-    /// `logged` stays, so that a fault which comes and goes does not flood the log either.
-    pub fn ended(&mut self) {
-        if std::mem::take(&mut self.attempts) > 5 {
-            tracing::info!("recovered");
-        }
-    }
-}
-
-/// Repeats `attempt` until it succeeds or gives a [`Fault`].
-pub async fn patiently<T, F>(mut attempt: impl FnMut() -> F) -> anyhow::Result<T>
-where
-    F: Future<Output = anyhow::Result<T>>,
-{
-    let mut outage = Outage::default();
-    loop {
-        match attempt().await {
-            Err(error) if Fault::of(&error).is_none() => {
-                let delay = outage.failed(describe(&error));
-                tokio::time::sleep(delay).await;
-            }
-            result => {
-                outage.ended();
-                return result;
-            }
-        }
-    }
-}
-
-/// The error in one line. Nothing follows a remedy.
-pub fn describe(error: &anyhow::Error) -> String {
-    let mut parts = Vec::new();
-    for part in error.chain().map(ToString::to_string) {
-        let is_last = part.contains(". Remedy: ");
-        // Some libraries repeat their source's words.
-        if parts.last().is_none_or(|last: &String| !last.contains(&part)) {
-            parts.push(part);
-        }
-        if is_last {
-            break;
-        }
-    }
-    parts.join(": ")
 }

@@ -11,8 +11,9 @@ use super::{control, terminal};
 use crate::config::Settings;
 use crate::fault::Fault;
 use crate::jobs::{self, Job, Order, Outcome, letters, status};
+use crate::monitor::Monitor;
 use crate::observe::{Status, Waited};
-use crate::pipeline::{Mode, Running};
+use crate::runtime::{Mode, Running};
 use crate::state::Store;
 
 /// A short command may have the directory for a moment, and a process that is starting listens a moment later.
@@ -63,6 +64,13 @@ pub async fn submit(settings: &Arc<Settings>, order: &Order) -> Result<Outcome> 
         let answer = tokio::time::timeout(timeout.saturating_add(Duration::from_secs(1)), answer).await;
         return answer.unwrap_or_else(|_| jobs::outcome_of_wait(Waited::TimedOut));
     }
+    // An empty answer would be taken for an all-clear.
+    let reads_the_store =
+        matches!(order.job, Job::Status { .. } | Job::ListLetters { .. } | Job::RetryLetters | Job::DropLetters);
+    if reads_the_store && !Store::exists(&settings.state) {
+        let cause = format!("there is no store in {}", settings.state.display());
+        bail!(Fault::new(cause, "give the --state of `binlog2es run`"));
+    }
     match find_holder(settings).await? {
         Holder::Running(stream) => control::order(stream, order).await,
         Holder::Us(store) => alone(settings, &store, order).await,
@@ -77,16 +85,19 @@ async fn alone(settings: &Arc<Settings>, store: &Arc<Store>, order: &Order) -> R
             return terminal::showing(|report| async move { show_status(&status, json, &report).await }).await;
         }
         Job::ListLetters { json } => {
-            return terminal::showing(|report| async move { letters::list(store, tables, json, &report).await }).await;
+            return terminal::showing(|report| async move {
+                letters::list(letters::stored(store)?, tables, json, &report).await
+            })
+            .await;
         }
         Job::DropLetters => {
             return terminal::showing(|report| async move { letters::drop_stored(store, tables, &report).await }).await;
         }
         Job::Verify(ref options) if !options.repair => Mode::Inspect,
         Job::Reindex(_) => Mode::Rebuild,
-        _ => Mode::Mend,
+        _ => Mode::Repair,
     };
-    let mut running = Running::start(settings, store, mode, &|| {}).await?;
+    let mut running = Running::start(settings, store, &mode, &Monitor::default(), &|| {}).await?;
     let pipeline = running.pipeline.clone();
     let outcome = tokio::select! {
         outcome = terminal::showing(|report| async move { jobs::perform(&pipeline, order, &report).await }) => outcome,

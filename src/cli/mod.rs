@@ -16,6 +16,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::config::{Options, Settings, without_secrets};
 use crate::fault::describe;
 use crate::jobs::{self, Job, Order, Outcome, ReindexOptions, VerifyOptions};
+use crate::schema::GivenRules;
 use crate::source::position::Start;
 
 const EXAMPLES: &str = "\
@@ -155,7 +156,7 @@ async fn dispatch(command: Command, settings: Arc<Settings>) -> Result<Outcome> 
         Command::DeadLetters(Letters::Retry) => (Job::RetryLetters, false),
         Command::DeadLetters(Letters::Drop) => (Job::DropLetters, false),
     };
-    let mut order = Order { job, tables: settings.tables.clone(), consent };
+    let mut order = Order { job, tables: settings.tables.clone(), consent, rules: GivenRules::of(&settings) };
     loop {
         match client::submit(&settings, &order).await? {
             Outcome::NeedsConsent(what) if terminal::agrees(&what) => order.consent = true,

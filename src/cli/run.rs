@@ -12,10 +12,12 @@ use tokio::sync::watch;
 use super::client::{Holder, find_holder, in_use};
 use super::{control, terminal};
 use crate::config::Settings;
-use crate::fault::Fault;
-use crate::jobs::{self, Job, Order, Outcome, Report, letters, status};
+use crate::fault::{Fault, Side};
+use crate::jobs::{self, Job, Order, Outcome, Report, letters};
+use crate::monitor::Monitor;
 use crate::observe::{self, Observer, Role, Sample, Status, Waited};
-use crate::pipeline::{Mode, Pipeline, Running};
+use crate::runtime::{Mode, Pipeline, Running, stored_sample};
+use crate::schema::GivenRules;
 use crate::sink::lease::Lost;
 use crate::source::position::Start;
 use crate::state::Store;
@@ -33,6 +35,7 @@ struct Front {
     store: Arc<Store>,
     phase: watch::Receiver<Phase>,
     observer: Arc<Observer>,
+    rules: GivenRules,
 }
 
 pub async fn run(settings: Arc<Settings>, from: Option<Start>, until_caught_up: bool) -> Result<Outcome> {
@@ -46,17 +49,18 @@ pub async fn run(settings: Arc<Settings>, from: Option<Start>, until_caught_up: 
     // On a full disk the store opens read-only. Fail now, before taking the lease.
     store.write([])?;
     let phase = watch::Sender::new(Phase::Starting);
-    Front::open(&settings, &store, phase.subscribe()).await?;
+    let monitor = Monitor::default();
+    Front::open(&settings, &store, phase.subscribe(), monitor.clone()).await?;
     let stopped =
         || if until_caught_up { Outcome::NotEqual("stopped before catching up".into()) } else { Outcome::Done };
     let (mode, on_standby) =
         (Mode::Follow { from, stand_by: !until_caught_up }, || drop(phase.send_replace(Phase::Standby)));
     loop {
         let mut running = tokio::select! {
-            running = Running::start(&settings, &store, mode.clone(), &on_standby) => running?,
+            running = Running::start(&settings, &store, &mode, &monitor, &on_standby) => running?,
             signal = &mut stop => return signal.map(|()| stopped()),
         };
-        let pipeline = running.pipeline.clone();
+        let pipeline = Arc::new(running.pipeline.clone());
         phase.send_replace(Phase::Active(pipeline.clone()));
         let catch_up = |report| async move { jobs::catch_up(&pipeline, &report).await };
         let outcome = tokio::select! {
@@ -91,20 +95,32 @@ pub async fn show_status(status: &Status, json: bool, report: &Report) -> Result
 }
 
 impl Front {
-    async fn open(settings: &Settings, store: &Arc<Store>, phase: watch::Receiver<Phase>) -> Result<()> {
+    async fn open(
+        settings: &Settings,
+        store: &Arc<Store>,
+        phase: watch::Receiver<Phase>,
+        monitor: Monitor,
+    ) -> Result<()> {
         let (sampled_store, sampled_phase) = (store.clone(), phase.clone());
         let sample = move || {
             let phase = sampled_phase.borrow().clone();
             match phase {
-                Phase::Active(pipeline) => pipeline.sample(),
-                Phase::Standby => Sample { role: Role::Standby, ..status::stored_sample(&sampled_store) },
+                Phase::Active(pipeline) => pipeline.sampler.sample(),
+                Phase::Standby => Sample { role: Role::Standby, ..stored_sample(&sampled_store) },
                 Phase::Starting => {
-                    let source_problem = Some("starting: waiting for MySQL and the index to answer".into());
-                    Sample { role: Role::Active, source_problem, ..status::stored_sample(&sampled_store) }
+                    let (index_problem, starting) =
+                        (monitor.problem(Side::Index), "starting: waiting for MySQL and the index to answer");
+                    let source_problem = monitor.problem(Side::Source).or(Some(starting.into()));
+                    Sample { role: Role::Active, source_problem, index_problem, ..stored_sample(&sampled_store) }
                 }
             }
         };
-        let front = Self { store: store.clone(), phase, observer: Observer::new(sample, settings.lag_alarm) };
+        let front = Self {
+            store: store.clone(),
+            phase,
+            observer: Observer::new(sample, settings.lag_alarm),
+            rules: GivenRules::of(settings),
+        };
         if let Some(address) = settings.http {
             let listener = TcpListener::bind(address).await;
             let listener = listener
@@ -135,9 +151,19 @@ impl Front {
     async fn perform(mut self, order: Order, report: Report) -> Result<Outcome> {
         match order.job {
             Job::Status { json } => show_status(&self.observer.status(), json, &report).await,
-            Job::ListLetters { json } => letters::list(&self.store, &order.tables, json, &report).await,
+            Job::ListLetters { json } => {
+                let phase = self.phase.borrow().clone();
+                let all = match phase {
+                    Phase::Active(pipeline) => pipeline.engine.dead_letters(usize::MAX).1,
+                    _ => letters::stored(&self.store)?,
+                };
+                letters::list(all, &order.tables, json, &report).await
+            }
             Job::Wait { timeout } => jobs::outcome_of_wait(self.wait(order.tables, timeout).await),
             _ => {
+                if !matches!(order.job, Job::DropLetters) {
+                    order.rules.require_same(&self.rules)?;
+                }
                 match self.phase.wait_for(|phase| !matches!(phase, Phase::Starting)).await.map(|phase| phase.clone())? {
                     Phase::Active(pipeline) => jobs::perform(&pipeline, &order, &report).await,
                     _ => bail!(Fault::new(

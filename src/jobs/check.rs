@@ -7,11 +7,13 @@ use anyhow::Result;
 use crate::config::Settings;
 use crate::document::{Plan, Target};
 use crate::fault::{Fault, describe};
-use crate::pipeline::{Estate, cascades_into, check_cutover, missing_table};
+use crate::schema::{TableRules, check_cutover, log_faults, missing_table, missing_time_zone};
 use crate::sink::cluster::Cluster;
 use crate::sink::indices::{self, Index};
+use crate::source::cascade::cascades_into;
 use crate::source::locate::Locator;
 use crate::source::server::{Cascade, Server, Variables};
+use crate::state::Store;
 use crate::table::TableName;
 
 const WEEK: u64 = 7 * 24 * 3600;
@@ -51,7 +53,8 @@ impl Findings {
 struct Checker<'a> {
     settings: &'a Settings,
     server: &'a Server,
-    estate: &'a Estate,
+    rules: &'a TableRules,
+    is_at_utc: bool,
     /// With whether it has `unsigned_long`. None if it cannot be reached.
     cluster: Option<(Cluster, bool)>,
     cascades: Vec<Cascade>,
@@ -74,16 +77,18 @@ async fn check_source(settings: &Settings, cluster: Option<(Cluster, bool)>, fin
     variables.faults().into_iter().for_each(|fault| findings.fault(fault));
     warn_of_settings(&variables, findings);
     findings.unless_fault(tokio::task::block_in_place(|| Locator::new(&server)?.try_link()));
-    let estate = findings.unless_fault(Estate::new(settings, &variables))?;
-    let tables = findings.unless_fault(estate.tables(&server).await)?;
-    let log_faults = findings.unless_fault(Estate::log_faults(&server, &variables, &tables).await);
-    log_faults.into_iter().flatten().for_each(|fault| findings.fault(fault));
+    let rules = findings.unless_fault(TableRules::new(settings, &variables))?;
+    let tables = findings.unless_fault(rules.tables(&server).await)?;
+    let faults = findings.unless_fault(log_faults(&server, &variables, &tables).await);
+    faults.into_iter().flatten().for_each(|fault| findings.fault(fault));
     if tables.is_empty() {
         findings.warn("no table matches", "correct --table or the rules, unless the tables are yet to be made");
     }
     let cascades = findings.unless_fault(server.cascades().await).unwrap_or_default();
-    let checker = Checker { settings, server: &server, estate: &estate, cluster, cascades };
+    let checker =
+        Checker { settings, server: &server, rules: &rules, is_at_utc: variables.is_at_utc(), cluster, cascades };
     for table in &tables {
+        findings.unless_fault(rules.check_spelling(table, &tables));
         let checked = checker.table(table, findings).await;
         findings.unless_fault(checked);
     }
@@ -94,6 +99,7 @@ async fn check_source(settings: &Settings, cluster: Option<(Cluster, bool)>, fin
 fn warn_of_settings(variables: &Variables, findings: &mut Findings) {
     let risks = [
         ("sync_binlog", "1", "a crash of its host can lose the end of the log, which then needs a copy"),
+        ("innodb_flush_log_at_trx_commit", "1", "a crash can lose commits that are logged, which then needs a copy"),
         ("binlog_row_image", "FULL", "each changed row has to be read from MySQL"),
         ("binlog_row_value_options", "", "a row whose JSON changes has to be read from MySQL"),
         ("binlog_checksum", "CRC32", "damage to the log cannot be noticed"),
@@ -114,8 +120,8 @@ fn warn_of_settings(variables: &Variables, findings: &mut Findings) {
 
 impl Checker<'_> {
     async fn table(&self, table: &TableName, findings: &mut Findings) -> Result<()> {
-        let layout = Arc::new(self.server.layout(table).await?.0.ok_or_else(|| missing_table(table))?);
-        let Some((rule, merged)) = self.estate.rule_for(table) else { return Ok(()) };
+        let layout = Arc::new(self.server.layout_without_lock(table).await?.ok_or_else(|| missing_table(table))?);
+        let Some(crate::engine::ViewSpec { rule, merged, .. }) = &self.rules.spec(table) else { return Ok(()) };
         for Cascade { parent, .. } in cascades_into(table, &self.cascades) {
             let cause =
                 format!("a cascade from {parent} changes {table} unseen, so each one reads the whole table again");
@@ -129,7 +135,12 @@ impl Checker<'_> {
             siblings: &[],
             unsigned_long: true,
         };
-        Plan::compile(layout.clone(), rule, target)?;
+        match missing_time_zone(&Plan::compile(layout.clone(), rule, target)?).filter(|_| !self.is_at_utc) {
+            // A state that has been running carries on as it did.
+            Some(Fault { cause, remedy }) if Store::exists(&self.settings.state) => findings.warn(cause, remedy),
+            Some(fault) => findings.fault(fault),
+            None => {}
+        }
         let Some((cluster, unsigned_long)) = &self.cluster else { return Ok(()) };
         let pattern = rule.index_pattern(table);
         let found = match pattern.contains('*') {

@@ -1,30 +1,30 @@
 //! `dead-letters`: the rows that the index refused.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use serde_json::json;
 use wildmatch::WildMatchPattern;
 
 use super::{Outcome, Report, unless_letters};
-use crate::document::Key;
-use crate::pipeline::{Ledger, Pipeline, Which};
-use crate::queue::LaneId;
+use crate::engine::Which;
+use crate::runtime::Pipeline;
 use crate::state::{DeadLetter, LETTER, Store};
 
-/// The stored letters of the named tables, or of all, with their records' names.
-fn stored(store: &Store, tables: &[String]) -> Result<Vec<(String, DeadLetter)>> {
+pub fn stored(store: &Store) -> Result<Vec<DeadLetter>> {
+    Ok(store.all(LETTER)?.into_iter().map(|(_, letter)| letter).collect())
+}
+
+/// The letters of the named tables, or of all.
+fn of_tables(mut letters: Vec<DeadLetter>, tables: &[String]) -> Vec<DeadLetter> {
     let names = |name: &String, letter: &DeadLetter| {
         let pattern = if name.contains('.') { name.clone() } else { format!("*.{name}") };
         WildMatchPattern::<'*', '\0'>::new(&pattern).matches(&letter.table)
     };
-    let mut letters = store.all(LETTER)?;
-    letters.retain(|(_, letter)| tables.is_empty() || tables.iter().any(|name| names(name, letter)));
-    Ok(letters)
+    letters.retain(|letter| tables.is_empty() || tables.iter().any(|name| names(name, letter)));
+    letters
 }
 
-pub async fn list(store: &Store, tables: &[String], as_json: bool, report: &Report) -> Result<Outcome> {
-    for (_, DeadLetter { table, index, key, error, reason, position, .. }) in stored(store, tables)? {
+pub async fn list(letters: Vec<DeadLetter>, tables: &[String], as_json: bool, report: &Report) -> Result<Outcome> {
+    for DeadLetter { table, index, key, error, reason, position, .. } in of_tables(letters, tables) {
         let line = match as_json {
             true => json!({ "table": table, "index": index, "key": key, "error": error, "reason": reason, "position": position })
                 .to_string(),
@@ -35,16 +35,16 @@ pub async fn list(store: &Store, tables: &[String], as_json: bool, report: &Repo
     Ok(Outcome::Done)
 }
 
-/// For when no pipeline is running.
+/// For when no process is running.
 pub async fn drop_stored(store: &Store, tables: &[String], report: &Report) -> Result<Outcome> {
-    let letters = stored(store, tables)?;
-    store.write(letters.iter().map(|(name, _)| (format!("{LETTER}{name}"), None)))?;
+    let letters = of_tables(stored(store)?, tables);
+    store.write(letters.iter().map(|letter| (letter.name(), None)))?;
     dropped(letters.len(), report).await
 }
 
-pub async fn drop_live(pipeline: &Arc<Pipeline>, chosen: impl Which, report: &Report) -> Result<Outcome> {
-    let count = for_each_lane(pipeline, chosen, |ledger, lane, keys| pipeline.clear_letters(ledger, lane, &keys))?;
-    pipeline.blocking(|pipeline| pipeline.store_checkpoint(true)).await?;
+pub async fn drop_live(pipeline: &Pipeline, chosen: impl Which, report: &Report) -> Result<Outcome> {
+    let count = pipeline.engine.drop_letters(chosen);
+    pipeline.checkpoints.store_now().await?;
     dropped(count, report).await
 }
 
@@ -53,32 +53,9 @@ async fn dropped(count: usize, report: &Report) -> Result<Outcome> {
 }
 
 /// Reads each row from MySQL again. One that is accepted, or is gone, clears its letter.
-pub async fn retry(pipeline: &Arc<Pipeline>, chosen: impl Which, report: &Report) -> Result<Outcome> {
-    let count = for_each_lane(pipeline, chosen, |ledger, lane, keys| {
-        let window = ledger.windows.open();
-        keys.into_iter().for_each(|key| ledger.owe_key(lane, key, window));
-        Ok(())
-    })?;
-    let left = pipeline.make_searchable(chosen).await?;
+pub async fn retry(pipeline: &Pipeline, chosen: impl Which, report: &Report) -> Result<Outcome> {
+    let count = pipeline.engine.retry_letters(chosen);
+    let left = pipeline.barrier.make_searchable(chosen).await?;
     report.line(format!("rows tried again: {count}, still refused: {left}")).await?;
     Ok(unless_letters(left))
-}
-
-/// Gives each lane's letters to `act`, and a table that was paused for refusals a new chance. Returns their number.
-fn for_each_lane(
-    pipeline: &Pipeline,
-    chosen: impl Which,
-    act: impl Fn(&mut Ledger, LaneId, Vec<Key>) -> Result<()>,
-) -> Result<usize> {
-    let (mut ledger, mut count) = (pipeline.ledger.lock(), 0);
-    for id in ledger.lanes_where(chosen) {
-        let lane = &mut ledger.lanes[id];
-        lane.refusals = 0;
-        lane.pause.take_if(|pause| pause.flooded);
-        let keys: Vec<Key> = lane.letters.keys().cloned().collect();
-        count += keys.len();
-        act(&mut ledger, id, keys)?;
-    }
-    ledger.reroute();
-    Ok(count)
 }

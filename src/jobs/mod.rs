@@ -10,16 +10,17 @@ mod replay;
 pub mod status;
 mod verify;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use crate::engine::{View, Which};
 use crate::fault::{Fault, describe};
 use crate::observe::Waited;
-use crate::pipeline::{Lane, Pipeline, Which};
+use crate::runtime::Pipeline;
+use crate::schema::GivenRules;
 pub use progress::{Progress, Totals};
 pub use reindex::ReindexOptions;
 pub use verify::VerifyOptions;
@@ -43,6 +44,8 @@ pub struct Order {
     pub tables: Vec<String>,
     /// Whether a mass deletion may go ahead.
     pub consent: bool,
+    #[serde(default)]
+    pub rules: GivenRules,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -77,8 +80,8 @@ impl Report {
 }
 
 /// Carries out a job that needs the stream.
-pub async fn perform(pipeline: &Arc<Pipeline>, order: &Order, report: &Report) -> Result<Outcome> {
-    let chosen = |lane: &Lane| is_chosen(pipeline, &order.tables, lane);
+pub async fn perform(pipeline: &Pipeline, order: &Order, report: &Report) -> Result<Outcome> {
+    let chosen = |view: &View| is_chosen(pipeline, &order.tables, view);
     if let Some(name) = unknown_table(pipeline, &order.tables) {
         bail!(Fault::new(format!("{name} is not followed"), "name a table that `status` lists"));
     }
@@ -93,16 +96,16 @@ pub async fn perform(pipeline: &Arc<Pipeline>, order: &Order, report: &Report) -
 }
 
 /// For `run --until-caught-up`.
-pub async fn catch_up(pipeline: &Arc<Pipeline>, report: &Report) -> Result<Outcome> {
+pub async fn catch_up(pipeline: &Pipeline, report: &Report) -> Result<Outcome> {
     let totals = Totals::from_zero();
-    let letters = progress::of_writes(pipeline, report, pipeline.make_searchable(Lane::is_live)).await?;
+    let letters = progress::of_writes(pipeline, report, pipeline.barrier.make_searchable(View::is_live)).await?;
     report.line(totals.summary(pipeline, "caught up", 0)).await?;
     Ok(unless_letters(letters))
 }
 
 pub async fn wait(pipeline: &Pipeline, tables: &[String]) -> Waited {
     // A wildcard's newest table may still be on its way through the log.
-    let searchable = pipeline.make_searchable(|lane| is_chosen(pipeline, tables, lane)).await;
+    let searchable = pipeline.barrier.make_searchable(|view| is_chosen(pipeline, tables, view)).await;
     match (unknown_table(pipeline, tables), searchable) {
         (Some(name), _) => Waited::UnknownTable(name.clone()),
         (None, Ok(0)) => Waited::Searchable,
@@ -123,14 +126,13 @@ pub fn outcome_of_wait(waited: Waited) -> Result<Outcome> {
     })
 }
 
-fn is_chosen(pipeline: &Pipeline, tables: &[String], lane: &Lane) -> bool {
-    lane.is_live() && (tables.is_empty() || tables.iter().any(|name| pipeline.estate.names(name, &lane.record.table)))
+fn is_chosen(pipeline: &Pipeline, tables: &[String], view: &View) -> bool {
+    view.is_live() && (tables.is_empty() || tables.iter().any(|name| pipeline.rules.names(name, view.table())))
 }
 
 fn unknown_table<'a>(pipeline: &Pipeline, tables: &'a [String]) -> Option<&'a String> {
-    let ledger = pipeline.ledger.lock();
-    let is_followed = |name: &String| ledger.by_table.keys().any(|table| pipeline.estate.names(name, table));
-    tables.iter().find(|name| !name.contains('*') && !is_followed(name))
+    let views_of = |name: &String| pipeline.engine.views(|view| pipeline.rules.names(name, view.table()).then_some(()));
+    tables.iter().find(|name| !name.contains('*') && views_of(name).is_empty())
 }
 
 fn unless_letters(letters: usize) -> Outcome {
@@ -145,7 +147,7 @@ fn is_mass_deletion(going: u64, documents: u64) -> bool {
     going * 2 > documents || going > (documents / 10).max(100)
 }
 
-/// The index patterns that the chosen lanes feed.
-fn groups_of(pipeline: &Pipeline, chosen: impl Which) -> std::collections::BTreeSet<String> {
-    pipeline.ledger.lock().lanes.iter().filter(|lane| chosen(lane)).map(|lane| lane.record.index.clone()).collect()
+/// The index patterns that the chosen views feed.
+fn patterns_of(pipeline: &Pipeline, chosen: impl Which) -> std::collections::BTreeSet<String> {
+    pipeline.engine.views(|view| chosen(view).then(|| view.index().to_owned())).into_iter().collect()
 }

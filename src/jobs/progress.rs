@@ -6,8 +6,8 @@ use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 
 use super::Report;
-use crate::observe::{Counts, Sample};
-use crate::pipeline::Pipeline;
+use crate::observe::Counts;
+use crate::runtime::Pipeline;
 
 const EVERY: Duration = Duration::from_millis(100);
 
@@ -40,15 +40,13 @@ pub async fn during<T>(
 /// Counts changes: those dealt with, against those queued, still in the log, and in tables that are being copied.
 pub async fn of_writes<T>(pipeline: &Pipeline, report: &Report, work: impl Future<Output = T>) -> T {
     let dealt_with = |counts: Counts| counts.documents_written + counts.writes_saved;
-    let before = dealt_with(pipeline.ledger.lock().counts);
+    let before = dealt_with(pipeline.engine.counts());
     let measure = || {
-        let (Sample { counts, waiting, tables, .. }, unread) =
-            (pipeline.sample(), pipeline.ledger.lock().unread_bytes());
+        let (sample, unread) = (pipeline.sampler.sample(), pipeline.sampler.unread_bytes());
+        let counts = sample.counts;
         let done = dealt_with(counts) - before;
         let in_log = (unread as f64 * counts.changes_read as f64 / counts.bytes_read.max(1) as f64) as u64;
-        let copies = tables.iter().filter_map(|table| table.copy);
-        let to_copy: u64 = copies.map(|copy| copy.estimated_rows.saturating_sub(copy.rows)).sum();
-        (done, done + waiting + in_log + to_copy)
+        (done, done + sample.waiting + in_log + sample.rows_to_copy())
     };
     during(report, "changes", measure, work).await
 }
@@ -60,7 +58,7 @@ pub struct Totals {
 }
 
 fn counters(pipeline: &Pipeline) -> [u64; 3] {
-    let counts = pipeline.ledger.lock().counts;
+    let counts = pipeline.engine.counts();
     [counts.changes_read, counts.rows_copied, counts.documents_written]
 }
 

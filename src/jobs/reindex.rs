@@ -1,10 +1,8 @@
-//! `reindex`: a second lane for each table fills a hidden index, and takes the first one's place when it is complete.
+//! `reindex`: a second view of each table fills a hidden index, and takes the first one's place when it is complete.
 //!
-//! Both lanes get every change, and the second is stored like any other, so a rebuild outlives a restart. Going back
-//! is the same with the previous index as the target, which therefore comes back up to date.
+//! Going back is the same with the previous index as the target, which therefore comes back up to date.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use reqwest::Method;
@@ -12,15 +10,15 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::verify::{Comparison, VerifyOptions};
-use super::{Outcome, Report, groups_of, is_mass_deletion, progress};
-use crate::fault::{Fault, patiently};
-use crate::pipeline::{Lane, Ledger, Pipeline, Standing, Which};
-use crate::queue::LaneId;
+use super::{Outcome, Report, is_mass_deletion, patterns_of, progress};
+use crate::engine::{Paused, View, Which};
+use crate::fault::{Fault, Side};
+use crate::runtime::Pipeline;
 use crate::sink::cluster::segment;
 use crate::sink::indices::{self, Index, rebuild_alias, set_alias};
 use crate::sink::swap::{self, Swap};
 use crate::sink::{lease, search};
-use crate::state::{DeadLetter, LANE, Rebuild, Sweep, letter_name, put};
+use crate::state::Rebuild;
 
 /// How long the readers' index may stand still for a swap.
 const LONGEST_FREEZE: std::time::Duration = std::time::Duration::from_secs(60);
@@ -38,28 +36,28 @@ pub struct ReindexOptions {
 /// The indices that are rebuilt together.
 #[derive(Clone)]
 struct Rebuilding {
-    pipeline: Arc<Pipeline>,
+    pipeline: Pipeline,
     patterns: BTreeSet<String>,
 }
 
 pub async fn reindex(
-    pipeline: &Arc<Pipeline>,
+    pipeline: &Pipeline,
     options: &ReindexOptions,
     consent: bool,
     chosen: impl Which,
     report: &Report,
 ) -> Result<Outcome> {
     let Ok(_only) = pipeline.reindexing.try_lock() else { bail!(Fault::new("a reindex is under way", "wait for it")) };
-    let job = Rebuilding { pipeline: pipeline.clone(), patterns: groups_of(pipeline, chosen) };
+    let job = Rebuilding { pipeline: pipeline.clone(), patterns: patterns_of(pipeline, chosen) };
     job.refuse_shared_indices().await?;
     if job.give_up_other_rebuild(options).await? && options.rollback {
         report.line("gave up the rebuild that was under way").await?;
         return Ok(Outcome::Done);
     }
     job.begin(options).await?;
-    let is_new = |lane: &Lane| job.is_new(lane);
-    let is_stuck = || !job.lanes(|lane| is_new(lane) && lane.is_stuck()).is_empty();
-    if let Err(error) = progress::of_writes(pipeline, report, pipeline.catch_up(is_new)).await {
+    let is_new = |view: &View| job.is_new(view);
+    let is_stuck = || pipeline.engine.needs_attention(is_new);
+    if let Err(error) = progress::of_writes(pipeline, report, pipeline.barrier.catch_up(is_new, Paused::Wait)).await {
         if is_stuck() {
             job.give_up().await?;
         }
@@ -70,9 +68,8 @@ pub async fn reindex(
         return Ok(Outcome::NeedsConsent(format!("{loss}, so the new index was not swapped in")));
     }
 
-    let refused = pipeline.make_searchable(is_new).await?;
-
-    // The previous index may hold documents that we did not write, and so did not sweep.
+    let refused = pipeline.barrier.make_searchable(is_new).await?;
+    // The previous index may hold documents that we did not write, and so did not clean up.
     let mends = options.rollback && consent;
     let tally = Comparison::new(pipeline, &VerifyOptions::default(), mends, report).run(is_new).await?;
     if options.rollback && !consent && tally.extra > 0 {
@@ -91,26 +88,24 @@ pub async fn reindex(
     for line in tokio::spawn(job.clone().swap()).await?? {
         report.line(line).await?;
     }
+    // What the rules keep out must also leave the index that is put aside.
+    pipeline.engine.catch_up(|view| job.is_old(view), Paused::Skip).await?;
     Ok(Outcome::Done)
 }
 
 impl Rebuilding {
-    fn is_new(&self, lane: &Lane) -> bool {
-        lane.is_rebuilding() && self.patterns.contains(&lane.record.index)
+    fn is_new(&self, view: &View) -> bool {
+        !view.is_live() && self.patterns.contains(view.index())
     }
 
-    fn is_old(&self, lane: &Lane) -> bool {
-        lane.is_live() && self.patterns.contains(&lane.record.index)
-    }
-
-    fn lanes(&self, which: impl Fn(&Lane) -> bool) -> Vec<LaneId> {
-        self.pipeline.ledger.lock().lanes_where(which)
+    fn is_old(&self, view: &View) -> bool {
+        view.is_live() && self.patterns.contains(view.index())
     }
 
     async fn refuse_shared_indices(&self) -> Result<()> {
-        let ours =
-            lease::Terms { indices: self.patterns.iter().cloned().collect(), ..self.pipeline.lease.terms().await };
-        for other in lease::read_all(&self.pipeline.cluster).await? {
+        let Some(lease) = &self.pipeline.lease else { return Ok(()) };
+        let ours = lease::Terms { indices: self.patterns.iter().cloned().collect(), ..lease.terms().await };
+        for other in lease::read_all(&self.pipeline.indices.cluster).await? {
             let terms = &other.terms;
             ensure!(
                 terms.id_prefix == ours.id_prefix || !terms.shares_an_index_with(&ours),
@@ -132,11 +127,11 @@ impl Rebuilding {
 
     /// A rebuild of another kind than is asked for now is dropped. Returns whether there was one.
     async fn give_up_other_rebuild(&self, options: &ReindexOptions) -> Result<bool> {
-        let differs = |lane: &Lane| match lane.record.rebuild {
+        let differs = |view: &View| match view.rebuild() {
             Some(Rebuild::Next { fresh_mapping, .. }) => options.rollback || (options.fresh_mapping && !fresh_mapping),
             _ => !options.rollback,
         };
-        let other = !self.lanes(|lane| self.is_new(lane) && differs(lane)).is_empty();
+        let other = !self.pipeline.engine.views(|view| (self.is_new(view) && differs(view)).then_some(())).is_empty();
         if other {
             self.give_up().await?;
         }
@@ -144,9 +139,13 @@ impl Rebuilding {
     }
 
     async fn give_up(&self) -> Result<()> {
-        let lanes = self.lanes(|lane| self.is_new(lane));
-        lanes.iter().try_for_each(|&lane| self.retire(&mut self.pipeline.ledger.lock(), lane))?;
-        self.pipeline.until_true(|ledger| lanes.iter().all(|&lane| ledger.lanes[lane].flying_bytes == 0)).await?;
+        let engine = self.pipeline.engine.clone();
+        // In a task of its own, since views must not be left frozen if the caller goes away.
+        let job = self.clone();
+        let abandon = async move {
+            engine.freeze(|view| job.is_new(view)).await.map(|()| engine.abandon_rebuild(|view| job.is_new(view)))
+        };
+        tokio::spawn(abandon).await??;
         for pattern in &self.patterns {
             self.drop_unfinished(pattern).await?;
         }
@@ -155,7 +154,7 @@ impl Rebuilding {
 
     /// Deletes what a rebuild has made, and lets go of what it has only borrowed.
     async fn drop_unfinished(&self, pattern: &str) -> Result<()> {
-        let (cluster, set) = (&self.pipeline.cluster, rebuild_alias(pattern));
+        let (cluster, set) = (&self.pipeline.indices.cluster, rebuild_alias(pattern));
         let _alone = self.pipeline.indices.lock().await;
         for index in indices::find_all(cluster, &set, true).await? {
             let current = indices::find(cluster, index.public_name()).await?.and_then(|current| current.generation());
@@ -163,44 +162,30 @@ impl Rebuilding {
             let path =
                 if is_borrowed { format!("{}/_alias/{set}", segment(&index.name)) } else { segment(&index.name) };
             cluster.call(Method::DELETE, &path, &serde_json::Value::Null).await?;
-            self.pipeline.ledger.lock().know_index(&index.name, None);
+            self.pipeline.engine.forget_index(&index.name);
         }
         Ok(())
     }
 
-    fn retire(&self, ledger: &mut Ledger, lane: LaneId) -> Result<()> {
-        let keys: Vec<_> = ledger.lanes[lane].letters.keys().cloned().collect();
-        ledger.retire(lane);
-        self.pipeline.clear_letters(ledger, lane, &keys)
-    }
-
     async fn begin(&self, options: &ReindexOptions) -> Result<()> {
-        let pipeline = &self.pipeline;
+        let engine = &self.pipeline.engine;
         for pattern in &self.patterns {
-            let under_way = self.lanes(|lane| lane.is_rebuilding() && lane.record.index == *pattern).first().copied();
-            let rebuild = match under_way {
-                Some(lane) => pipeline.ledger.lock().lanes[lane].record.rebuild,
+            let rebuild = match engine.views(|view| view.rebuild().filter(|_| view.index() == pattern)).pop() {
+                Some(under_way) => under_way,
                 None => {
                     // A rebuild that was killed before a checkpoint stored it has left its indices.
                     self.drop_unfinished(pattern).await?;
-                    Some(self.target_of(pattern, options).await?)
+                    self.target_of(pattern, options).await?
                 }
             };
             // Also for a table that has appeared since the rebuild began.
-            let mut ledger = pipeline.ledger.lock();
-            for old in ledger.lanes_where(|lane| lane.is_live() && lane.record.index == *pattern) {
-                let table = ledger.lanes[old].record.table.clone();
-                if !ledger.by_table[&table].iter().any(|&lane| ledger.lanes[lane].is_rebuilding()) {
-                    let new = pipeline.add_lane(&mut ledger, &table, rebuild);
-                    ledger.unprove(new, Sweep::All);
-                }
-            }
+            engine.begin_rebuild(pattern, rebuild);
         }
         Ok(())
     }
 
     async fn target_of(&self, pattern: &str, options: &ReindexOptions) -> Result<Rebuild> {
-        let kept = indices::find_all(&self.pipeline.cluster, &format!("{pattern}@*"), true).await?;
+        let kept = indices::find_all(&self.pipeline.indices.cluster, &format!("{pattern}@*"), true).await?;
         if !options.rollback {
             let generation = kept.iter().filter_map(Index::generation).max().unwrap_or(0) + 1;
             return Ok(Rebuild::Next { generation, fresh_mapping: options.fresh_mapping });
@@ -217,22 +202,29 @@ impl Rebuilding {
         Ok(Rebuild::Previous)
     }
 
-    /// Each index that readers know, with its replacement. One that no row goes to any more gets an empty one.
-    async fn swaps(&self, open: bool) -> Result<Vec<Swap>> {
-        let (pipeline, mut swaps) = (&self.pipeline, Vec::new());
-        for pattern in &self.patterns {
-            let proved =
-                |lane: &Lane| self.is_new(lane) && lane.record.index == *pattern && lane.standing == Standing::Proved;
-            let Some(&lane) = self.lanes(proved).first() else { continue };
-            if open && pattern.contains('*') {
-                for old in indices::find_all(&pipeline.cluster, &set_alias(pattern), false).await? {
-                    pipeline.destination(lane, Some(old.public_name())).await?;
-                }
+    /// Gives an empty replacement to each dated index that no row goes to any more.
+    async fn open_all(&self) -> Result<()> {
+        let Pipeline { engine, indices, .. } = &self.pipeline;
+        for pattern in self.patterns.iter().filter(|pattern| pattern.contains('*')) {
+            let of_pattern = |view: &View| view.index() == pattern;
+            let old = engine.views(|view| (of_pattern(view) && view.is_live()).then(|| view.id())).pop();
+            let usable = |view: &View| of_pattern(view) && !view.is_live() && view.verified_plan().is_some();
+            let new = engine.views(|view| Some((view.id(), view.design().filter(|_| usable(view))?.clone()))).pop();
+            let Some((old, (new, design))) = old.zip(new) else { continue };
+            for index in indices.list(old).await? {
+                indices.open(new, &index.name, &design, true).await?;
             }
-            let scope = pipeline.ledger.lock().lanes[lane].scope();
-            for new in indices::find_all(&pipeline.cluster, &scope, true).await? {
+        }
+        Ok(())
+    }
+
+    /// Each index that readers know, with its replacement.
+    async fn swaps(&self) -> Result<Vec<Swap>> {
+        let (cluster, mut swaps) = (&self.pipeline.indices.cluster, Vec::new());
+        for pattern in &self.patterns {
+            for new in indices::find_all(cluster, &rebuild_alias(pattern), true).await? {
                 let name = new.public_name().to_owned();
-                swaps.push(Swap { old: indices::find(&pipeline.cluster, &name).await?, name, new });
+                swaps.push(Swap { old: indices::find(cluster, &name).await?, name, new });
             }
         }
         Ok(swaps)
@@ -241,45 +233,33 @@ impl Rebuilding {
     /// Rows that `keep_deleted` has kept are not in MySQL to be copied.
     /// Returns whether some were left out, because their ids are of another form and would stand beside the new ones.
     async fn carry_over_archives(&self, report: &Report) -> Result<bool> {
-        let is_archive = |lane: &Lane| self.is_old(lane) && lane.rule.keep_deleted;
-        let (mut patterns, all) = (groups_of(&self.pipeline, is_archive), self.lanes(is_archive));
-        let count = patterns.len();
-        for id in all {
-            let ledger = self.pipeline.ledger.lock();
-            let old = &ledger.lanes[id];
-            if old.is_stuck() && old.record.addressing != Some(self.pipeline.addressing(&ledger, id)) {
-                patterns.remove(&old.record.index);
-            }
-        }
-        let archives = Self { patterns, ..self.clone() };
-        for Swap { old, new, .. } in archives.swaps(true).await? {
+        let is_archive = |view: &View| self.is_old(view) && view.is_archive();
+        let has_other_ids =
+            |view: &View| view.fault().is_some() && view.record().addressing.as_ref() != Some(&view.spec().addressing);
+        let left_out = patterns_of(&self.pipeline, |view| is_archive(view) && has_other_ids(view));
+        let archives = Self { patterns: &patterns_of(&self.pipeline, is_archive) - &left_out, ..self.clone() };
+        archives.open_all().await?;
+        for Swap { old, new, .. } in archives.swaps().await? {
             if let Some(old) = old.filter(|old| old.name != new.name) {
-                swap::carry_over(&self.pipeline.cluster, &old.name, &new.name).await?;
+                swap::carry_over(&self.pipeline.indices.cluster, &old.name, &new.name).await?;
             }
         }
         // That may have brought along the old form of a live row, or a place that it has left since.
         Comparison::new(&self.pipeline, &VerifyOptions::default(), true, report)
-            .run(|lane| archives.is_new(lane))
+            .run(|view| archives.is_new(view))
             .await?;
-        Ok(archives.patterns.len() < count)
+        Ok(!left_out.is_empty())
     }
 
     /// What readers would lose, if that is more than they can be assumed to accept.
     async fn loss(&self, refused: usize, report: &Report) -> Result<Option<String>> {
-        let known: usize = self
-            .pipeline
-            .ledger
-            .lock()
-            .lanes
-            .iter()
-            .filter(|lane| self.is_old(lane))
-            .map(|lane| lane.letters.len())
-            .sum();
-        if refused > known {
+        let known = self.pipeline.engine.views(|view| self.is_old(view).then(|| view.dead_letters()));
+        if refused > known.into_iter().sum() {
             return Ok(Some(format!("the new index refuses {refused} rows (see `dead-letters list`)")));
         }
-        for Swap { name, new, .. } in self.swaps(true).await? {
-            let cluster = &self.pipeline.cluster;
+        self.open_all().await?;
+        for Swap { name, new, .. } in self.swaps().await? {
+            let cluster = &self.pipeline.indices.cluster;
             let (before, after) = (search::count(cluster, &name).await?, search::count(cluster, &new.name).await?);
             report.line(format!("{name} has {before} documents, and {} has {after}", new.name)).await?;
             if is_mass_deletion(before.saturating_sub(after), before) {
@@ -290,67 +270,35 @@ impl Rebuilding {
     }
 
     async fn swap(self) -> Result<Vec<String>> {
-        let old = self.lanes(|lane| self.is_old(lane));
-        let freeze = |frozen| old.iter().for_each(|&lane| self.pipeline.ledger.lock().lanes[lane].frozen = frozen);
-        // With the old index at rest and the new one past it, no reader sees a row go back or go missing.
-        freeze(true);
-        let swapped = self.swap_frozen(&old).await;
-        freeze(false);
-        self.pipeline.signals.work.notify_one();
-        self.pipeline.blocking(|pipeline| pipeline.store_checkpoint(true)).await?;
+        let swapped = self.freeze_and_swap().await;
+        self.pipeline.engine.set_frozen(|view| self.is_old(view), false);
+        self.pipeline.checkpoints.store_now().await?;
         swapped
     }
 
-    async fn swap_frozen(&self, old: &[LaneId]) -> Result<Vec<String>> {
-        let pipeline = &self.pipeline;
-        pipeline.until_true(|ledger| old.iter().all(|&lane| ledger.lanes[lane].flying_bytes == 0)).await?;
-        self.swaps(true).await?;
+    /// With the old index at rest and the new one past it, no reader sees a row go back or go missing.
+    async fn freeze_and_swap(&self) -> Result<Vec<String>> {
+        let Pipeline { engine, indices, barrier, source, .. } = &self.pipeline;
+        engine.freeze(|view| self.is_old(view)).await?;
+        self.open_all().await?;
         let behind =
             || Fault::new("the new index does not keep up, so it was not swapped in", "give the command again");
-        timeout(LONGEST_FREEZE, pipeline.make_searchable(|lane| self.is_new(lane))).await.map_err(|_| behind())??;
-        let _alone = pipeline.indices.lock().await;
-        let swaps = patiently(|| self.swaps(false)).await?;
+        timeout(LONGEST_FREEZE, barrier.make_searchable(|view| self.is_new(view))).await.map_err(|_| behind())??;
+        let _alone = indices.lock().await;
+        let swaps = source.monitor.patiently(Side::Index, || self.swaps()).await?;
         let set_of = |pattern: &String| (pattern.contains('*').then(|| set_alias(pattern)), rebuild_alias(pattern));
-        pipeline.version().await?;
-        let kept = swap::swap(&pipeline.cluster, &swaps, &Vec::from_iter(self.patterns.iter().map(set_of))).await;
+        // Only the holder of the lease may swap.
+        engine.next_version(0).await?;
+        let kept = swap::swap(&indices.cluster, &swaps, &Vec::from_iter(self.patterns.iter().map(set_of))).await;
         if kept.is_err() {
             // Opening an index again lifts the block that its clone needed.
-            let mut ledger = pipeline.ledger.lock();
-            old.iter().for_each(|&lane| ledger.recheck(lane));
-            old.iter().for_each(|&lane| ledger.lanes[lane].aliases.clear());
+            engine.views(|view| self.is_old(view).then(|| view.id())).into_iter().for_each(|view| engine.recheck(view));
         }
         let kept = kept?;
-
-        let mut ledger = pipeline.ledger.lock();
-        for lane in ledger.lanes_where(|lane| self.is_old(lane)) {
-            self.retire(&mut ledger, lane)?;
-        }
-        for lane in ledger.lanes_where(|lane| self.is_new(lane)) {
-            self.promote(&mut ledger, lane)?;
-        }
-        for Swap { name, new, .. } in &swaps {
-            ledger.know_index(&new.name, None);
-            ledger.know_index(name, Some(&new.uuid));
-        }
+        let swapped: Vec<_> =
+            swaps.iter().map(|swap| (swap.name.clone(), swap.new.name.clone(), swap.new.identity())).collect();
+        engine.finish_rebuild(|view| self.patterns.contains(view.index()), &swapped);
         let swapped = swaps.iter().map(|swap| format!("{} now reads from {}", swap.name, swap.new.name));
         Ok(swapped.chain(kept.iter().map(|name| format!("{name} is kept, hidden, for `reindex --rollback`"))).collect())
-    }
-
-    fn promote(&self, ledger: &mut Ledger, id: LaneId) -> Result<()> {
-        let lane = &mut ledger.lanes[id];
-        let former = lane.record.name();
-        (lane.record.rebuild, lane.refreshed) = (None, None);
-        lane.aliases.clear();
-        for key in lane.letters.keys() {
-            let letter = self.pipeline.store.get::<DeadLetter>(&letter_name(&former, key))?;
-            let renamed = letter.map(|letter| {
-                put(letter_name(&lane.record.name(), key), DeadLetter { lane: lane.record.name(), ..letter })
-            });
-            self.pipeline.store.write_lazily(renamed.into_iter().chain([(letter_name(&former, key), None)]))?;
-        }
-        ledger.windows.note(format!("{LANE}{former}"), None);
-        ledger.cancel_pass(id);
-        ledger.note_lane(id);
-        Ok(())
     }
 }

@@ -1,27 +1,15 @@
-//! `status` when no pipeline is running: the store, and how far MySQL has gone since.
+//! `status` when no process is running: the store, and how far MySQL has gone since.
 
 use anyhow::Result;
 
 use crate::config::Settings;
 use crate::fault::describe;
 use crate::observe::Sample;
-use crate::pipeline::stored_letters;
+use crate::runtime::stored_sample;
 use crate::source::locate::Locator;
 use crate::source::position::Position;
 use crate::source::server::Server;
 use crate::state::{CHECKPOINT, Store};
-
-pub fn stored_sample(store: &Store) -> Sample {
-    let checkpoint = store.get::<Position>(CHECKPOINT).ok().flatten();
-    let (dead_letters, letters) = stored_letters(store);
-    Sample {
-        checkpoint: checkpoint.as_ref().map(|checkpoint| checkpoint.point.to_string()),
-        gtids: checkpoint.map(|checkpoint| checkpoint.gtids.to_string()).filter(|gtids| !gtids.is_empty()),
-        dead_letters,
-        letters,
-        ..Sample::default()
-    }
-}
 
 pub async fn stopped_sample(settings: &Settings, store: &Store) -> Result<Sample> {
     let mut sample = stored_sample(store);

@@ -3,27 +3,31 @@
 //! A chunk is read as for a copy. Once the queue has drained past it, the document of each key that the stream has not
 //! touched meanwhile must equal its row. Touched keys are passed over: they are being written from the log just then.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::difference::{Difference, Kind, differing_fields};
-use super::{Outcome, Report, groups_of, is_mass_deletion, progress, unless_letters};
-use crate::document::{Change, Key, Owner, Place, Row, check_index_name};
-use crate::fault::{Fault, patiently};
-use crate::pipeline::{Chunks, Lane, Pipeline, Watch, Which};
-use crate::queue::LaneId;
+use super::extras::Extras;
+use super::{Outcome, Report, is_mass_deletion, patterns_of, progress, unless_letters};
+use crate::backfill::Chunks;
+use crate::document::{Change, Key, Owner, Place, Plan, Row};
+use crate::engine::{Paused, Read, SchemaState, View, ViewId, Which};
+use crate::fault::{Fault, Side};
+use crate::runtime::Pipeline;
 use crate::sink::search::{self, Lookup};
 
 const CHUNK_BYTES: usize = 2 << 20;
 const FETCHES_AT_ONCE: usize = 2;
 const MOST_ATTEMPTS: u32 = 20;
+/// Stands for an index that does not exist.
+const NO_INDEX: &str = "binlog2es-no-such-index";
 
 #[derive(Debug, Clone, Default, clap::Args, Serialize, Deserialize)]
 pub struct VerifyOptions {
@@ -33,7 +37,7 @@ pub struct VerifyOptions {
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
-    /// Start at this key, written as in an id. With a range, extra documents are not looked for
+    /// Start at this key, written as in an id
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     pub from_key: Option<String>,
     /// End with this key
@@ -59,20 +63,20 @@ impl Tally {
     }
 }
 
-/// One comparison of some lanes with their indices.
+/// One comparison of some views with their indices.
 pub struct Comparison<'a> {
-    pub pipeline: &'a Arc<Pipeline>,
+    pub pipeline: &'a Pipeline,
     options: &'a VerifyOptions,
     /// Whether it mends what it finds, in place of reporting it.
     pub mends: bool,
     report: &'a Report,
-    pub tally: Mutex<Tally>,
+    tally: Mutex<Tally>,
     /// The rows' ids that do not give their key away.
-    pub hashed: Mutex<HashSet<String>>,
+    hashed: Mutex<HashSet<String>>,
 }
 
 pub async fn verify(
-    pipeline: &Arc<Pipeline>,
+    pipeline: &Pipeline,
     options: &VerifyOptions,
     consent: bool,
     chosen: impl Which,
@@ -88,7 +92,7 @@ pub async fn verify(
         Some(what) if !consent => Outcome::NeedsConsent(format!("{what}, so nothing was mended")),
         _ => {
             tally.mended = Comparison::new(pipeline, options, true, report).run(chosen).await?.differences();
-            unless_letters(pipeline.make_searchable(chosen).await?)
+            unless_letters(pipeline.barrier.make_searchable(chosen).await?)
         }
     };
     let Tally { rows, missing, differing, extra, mended, .. } = tally;
@@ -98,106 +102,134 @@ pub async fn verify(
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(pipeline: &'a Arc<Pipeline>, options: &'a VerifyOptions, mends: bool, report: &'a Report) -> Self {
+    pub fn new(pipeline: &'a Pipeline, options: &'a VerifyOptions, mends: bool, report: &'a Report) -> Self {
         Self { pipeline, options, mends, report, tally: Mutex::default(), hashed: Mutex::default() }
     }
 
     pub async fn run(self, chosen: impl Which) -> Result<Tally> {
-        let pipeline = self.pipeline;
-        progress::of_writes(pipeline, self.report, pipeline.catch_up(|lane| chosen(lane) && lane.pause.is_none()))
-            .await?;
-        let estimate = |lane: &Lane| lane.plan().filter(|_| chosen(lane)).map(|plan| plan.layout().estimated_rows);
-        let total = pipeline.ledger.lock().lanes.iter().filter_map(estimate).sum();
-        let groups = stream::iter(groups_of(pipeline, chosen)).map(Ok).try_for_each_concurrent(2, |index| {
-            let lanes = pipeline.ledger.lock().lanes_where(|lane| chosen(lane) && lane.record.index == index);
-            self.group(index, lanes)
+        let (pipeline, engine) = (self.pipeline, &self.pipeline.engine);
+        progress::of_writes(pipeline, self.report, pipeline.barrier.catch_up(chosen, Paused::Skip)).await?;
+        let estimate =
+            |view: &View| view.verified_plan().filter(|_| chosen(view)).map(|plan| plan.layout().estimated_rows);
+        let total = engine.views(estimate).into_iter().sum();
+        let groups = stream::iter(patterns_of(pipeline, chosen)).map(Ok).try_for_each_concurrent(2, |pattern| {
+            let views = engine.views(|view| (chosen(view) && view.index() == pattern).then(|| view.id()));
+            self.group(pattern, views)
         });
         progress::during(self.report, "rows", || (self.tally.lock().rows, total), groups).await?;
         Ok(self.tally.into_inner())
     }
 
-    async fn group(&self, index: String, lanes: Vec<LaneId>) -> Result<()> {
-        let pipeline = self.pipeline;
-        let activity = || {
-            let ledger = pipeline.ledger.lock();
-            (ledger.counts.changes_read, ledger.counts.documents_written)
-        };
-        let (before, began) = (activity(), pipeline.lease.present_version());
+    /// Whether only a range of keys is compared.
+    pub fn is_partial(&self) -> bool {
+        self.options.from_key.is_some() || self.options.to_key.is_some()
+    }
+
+    pub fn range(&self) -> (Bound<Key>, Bound<Key>) {
+        let bound = |key: &Option<String>| key.as_ref().map_or(Bound::Unbounded, |key| Bound::Included(Key::from(key)));
+        (bound(&self.options.from_key), bound(&self.options.to_key))
+    }
+
+    /// Whether a row that was compared has this id, which is a hash.
+    pub fn has_hashed(&self, id: &str) -> bool {
+        self.hashed.lock().contains(id)
+    }
+
+    /// Compares views that share their indices.
+    async fn group(&self, pattern: String, views: Vec<ViewId>) -> Result<()> {
+        let Pipeline { engine, indices, source, .. } = self.pipeline;
+        let Some(&first) = views.first() else { return Ok(()) };
+        let activity = || Some(engine.counts()).map(|counts| (counts.changes_read, counts.documents_written));
+        let (before, began) = (activity(), engine.present_version());
         let found: Vec<u64> =
-            stream::iter(lanes.clone()).map(|lane| self.table(lane)).buffered(2).try_collect().await?;
-        if self.options.from_key.is_some() || self.options.to_key.is_some() {
+            stream::iter(views.clone()).map(|view| self.table(view)).buffered(2).try_collect().await?;
+        let listed = source.monitor.patiently(Side::Index, || indices.list(first)).await?;
+        let mut documents = 0;
+        for index in &listed {
+            documents +=
+                source.monitor.patiently(Side::Index, || search::count(&indices.cluster, &index.index.name)).await?;
+        }
+        // Tables whose ids do not name them can both have a row for one document, which would then be counted twice.
+        let shares_ids =
+            engine.views(|view| (views.contains(&view.id()) && !view.spec().merged).then_some(())).len() > 1;
+        // If nothing has changed and every document is some row's, there is none to look for.
+        if documents == found.iter().sum::<u64>() && activity() == before && !shares_ids {
             return Ok(());
         }
-        let scope = pipeline.ledger.lock().lanes[lanes[0]].scope();
-        let documents = patiently(|| search::count(&pipeline.cluster, &scope)).await?;
-        // If nothing has changed and every document is some row's, there is none to look for.
-        if documents != found.iter().sum::<u64>() || activity() != before {
-            let (extra, ours) = self.extras(&lanes, &scope, began).await?;
-            if is_mass_deletion(extra, ours) {
-                self.tally.lock().mass_deletion =
-                    Some(format!("{extra} of the {ours} documents in {index} would be deleted"));
-            }
+        let (is_live, mut extra, mut ours) = (engine.view(first, View::is_live).unwrap_or_default(), 0, 0);
+        for index in &listed {
+            let found = Extras { comparison: self, index, is_live, views: &views, began }.find().await?;
+            (extra, ours) = (extra + found.0, ours + found.1);
+        }
+        if is_mass_deletion(extra, ours) {
+            self.tally.lock().mass_deletion =
+                Some(format!("{extra} of the {ours} documents in {pattern} would be deleted"));
         }
         Ok(())
     }
 
     /// Returns how many of its rows have a document.
-    async fn table(&self, lane: LaneId) -> Result<u64> {
-        let bound = |key: &Option<String>| key.as_ref().map_or(Bound::Unbounded, |key| Bound::Included(Key::from(key)));
-        let (mut chunks, mut found) = (Chunks::new(bound(&self.options.from_key), bound(&self.options.to_key)), 0);
-        let bytes = CHUNK_BYTES.min(self.pipeline.budget.small);
-        let mut attempt = 0;
+    async fn table(&self, view: ViewId) -> Result<u64> {
+        let Pipeline { engine, source, throttle, .. } = self.pipeline;
+        let (from, to) = self.range();
+        let (mut chunks, mut found, mut attempt) =
+            (Chunks::new(from, to, CHUNK_BYTES.min(engine.budget().chunk)), 0, 0);
         while !chunks.done {
-            let Some((watch, requested)) = self.watch(lane, attempt).await? else { break };
+            let (read, plans) = self.begin_read(&[view], attempt).await?;
             attempt += 1;
-            let turn = self.pipeline.chunk_turn().await?;
-            let chunk = chunks.read(&watch, bytes).await;
+            let Some(plan) = plans.get(&view) else {
+                let is_gone = engine.view(view, |view| matches!(view.schema(), SchemaState::Missing));
+                if is_gone.context("a reindex has replaced the index")? { break } else { continue }
+            };
+            let turn = throttle.turn().await?;
+            let chunk = chunks.read(source, throttle, &read.start, plan).await;
+            let Some((chunk, next)) = chunk.with_context(|| format!("cannot read {}", plan.layout().name))? else {
+                continue;
+            };
+            throttle.pay(chunk.changes.len()).await?;
             drop(turn);
-            let chunk = chunk.with_context(|| format!("cannot read {}", watch.plan.layout().name))?;
-            let Some(chunk) = chunk else { continue };
-            let next = chunks.after(&chunk, bytes);
-            if let Some(present) = self.chunk(&watch, requested, chunk.changes).await? {
+            if let Some(present) = self.chunk(read, view, plan, chunk.changes).await? {
                 (chunks, found, attempt) = (next, found + present, 0);
             }
         }
         Ok(found)
     }
 
-    /// Also returns how many passes the lane has completed. None if its table is gone.
-    ///
-    /// After a failed attempt it first lets the passes finish that made the last one doubtful.
-    pub async fn watch(&self, id: LaneId, attempt: u32) -> Result<Option<(Watch, u64)>> {
-        let table = self.pipeline.ledger.lock().lanes[id].record.table.clone();
-        for attempt in attempt..MOST_ATTEMPTS {
-            if attempt > 0 {
-                self.pipeline.catch_up(|lane| lane.record.table == table && lane.pause.is_none()).await?;
-            }
-            let watch = Watch::start_at_head(self.pipeline, id).await?;
-            let (standing, completed) = {
-                let lane = &self.pipeline.ledger.lock().lanes[id];
-                (lane.standing.clone(), if lane.pause.is_some() { lane.requested } else { lane.completed })
-            };
-            if watch.is_some() || standing == crate::pipeline::Standing::Absent {
-                return Ok(watch.map(|watch| (watch, completed)));
-            }
-        }
+    /// After a failed attempt, it first lets the backfills finish that made that one doubtful.
+    pub async fn begin_read(&self, views: &[ViewId], attempt: u32) -> Result<(Read, BTreeMap<ViewId, Arc<Plan>>)> {
+        let Pipeline { engine, source, .. } = self.pipeline;
+        let table =
+            views.first().and_then(|&view| engine.view(view, |view| view.table().to_string())).unwrap_or_default();
         let cause = format!("{table} keeps changing through statements, cascades or DDL, so it cannot be compared");
-        Err(Fault::new(cause, "try again at a quieter time").into())
-    }
-
-    /// Waits for the writes of all that the stream has taken in for the watch's table.
-    pub async fn drain(&self, watch: &Watch) -> Result<()> {
-        self.pipeline.drain(|lane| lane.record.table == watch.plan.layout().name && lane.pause.is_none()).await
+        ensure!(attempt < MOST_ATTEMPTS, Fault::new(cause, "try again at a quieter time"));
+        source.reach_head().await?;
+        if attempt > 0 {
+            engine.catch_up(|view| views.contains(&view.id()), Paused::Skip).await?;
+        }
+        Ok(engine.begin_read(views))
     }
 
     /// Returns how many of the rows have a document, or None if they must be read again.
-    async fn chunk(&self, watch: &Watch, requested: u64, mut rows: Vec<Change>) -> Result<Option<u64>> {
-        let (pipeline, plan) = (self.pipeline, &watch.plan);
+    async fn chunk(&self, read: Read, view: ViewId, plan: &Plan, mut rows: Vec<Change>) -> Result<Option<u64>> {
+        let Pipeline { engine, source, indices, .. } = self.pipeline;
         rows.retain(|change| change.row.is_some());
-        self.drain(watch).await?;
-        let lookups = self.lookups(watch, &rows).await?;
+        engine.drain(|other| other.id() == view).await?;
+        let pattern = engine.view(view, |view| Key::from(view.index())).unwrap_or_default();
+        let place_of =
+            |change: &Change| change.places.as_ref().and_then(|places| places.current.clone()).unwrap_or_default();
+        let (mut lookups, mut concrete) = (Vec::with_capacity(rows.len()), HashMap::<Option<Key>, Arc<str>>::new());
+        for change in &rows {
+            let Place { index, routing } = place_of(change);
+            if !concrete.contains_key(&index) {
+                let find = || indices.find(view, index.as_ref().unwrap_or(&pattern));
+                let found = source.monitor.patiently(Side::Index, find).await?;
+                concrete.insert(index.clone(), found.map_or(NO_INDEX.into(), |found| found.name.into()));
+            }
+            lookups.push(Lookup { index: concrete[&index].clone(), id: plan.id(&change.key), routing });
+        }
         let parts = lookups.chunks(lookups.len().div_ceil(FETCHES_AT_ONCE).max(100));
-        let documents = try_join_all(parts.map(|part| patiently(|| search::fetch(&pipeline.cluster, part)))).await?;
+        let fetch = |part| source.monitor.patiently(Side::Index, move || search::fetch(&indices.cluster, part));
+        let documents = try_join_all(parts.map(fetch)).await?;
 
         let (count, mut present, mut differences) = (rows.len() as u64, 0, Vec::new());
         for ((change, lookup), document) in rows.into_iter().zip(lookups).zip(documents.into_iter().flatten()) {
@@ -211,47 +243,26 @@ impl<'a> Comparison<'a> {
                 Some(fields) => (Kind::Differing, fields),
                 None => (Kind::Missing, Vec::new()),
             };
-            let (table, index) = (plan.layout().name.to_string(), lookup.index.to_string());
+            let (table, index) =
+                (plan.layout().name.to_string(), place_of(&change).index.unwrap_or(pattern.clone()).into());
             differences.push((change, Difference { kind, table, index, id: lookup.id, fields }));
         }
         if !differences.is_empty() {
             // Another process may be the writer, and ahead of this one's stream.
-            pipeline.reach_head().await?;
-            let differences: Vec<_> = {
-                let mut ledger = pipeline.ledger.lock();
-                let unchanged = ledger.lanes[watch.lane].requested == requested;
-                let Some(touched) = watch.touched(&ledger).filter(|_| unchanged) else { return Ok(None) };
-                differences.retain(|(change, _)| !touched.contains_key(&change.key));
-                let ((mends, differences), window): ((Vec<_>, _), _) =
-                    (differences.into_iter().unzip(), ledger.windows.open());
-                watch.admit(&mut ledger, mends.into_iter().filter(|_| self.mends), window);
-                differences
-            };
+            source.reach_head().await?;
+            let Some(touched) = engine.touched(&read) else { return Ok(None) };
+            differences.retain(|(change, difference)| !touched.has_key(&difference.index, plan, &change.key));
+            let (rows, differences): (Vec<_>, Vec<_>) = differences.into_iter().unzip();
+            if self.mends && !engine.admit_rows(read, view, rows, None) {
+                return Ok(None);
+            }
             for difference in differences {
                 self.found(difference).await?;
             }
-            if self.mends {
-                pipeline.until_room(watch.lane).await?;
-            }
+            engine.until(|engine| engine.has_room_for_rows(view)).await?;
         }
         self.tally.lock().rows += count;
         Ok(Some(present))
-    }
-
-    async fn lookups(&self, watch: &Watch, rows: &[Change]) -> Result<Vec<Lookup>> {
-        let record = self.pipeline.ledger.lock().lanes[watch.lane].record.clone();
-        let (mut lookups, mut targets) = (Vec::with_capacity(rows.len()), HashMap::<Option<Key>, Arc<str>>::new());
-        for change in rows {
-            let Place { index, routing } = change.places.as_ref().and_then(|at| at.current.clone()).unwrap_or_default();
-            if !targets.contains_key(&index) {
-                // What cannot be the name of an index has no document, and must not be taken for a pattern.
-                let name = index.as_deref().unwrap_or(&record.index);
-                let name = if check_index_name(name).is_ok() { name } else { "binlog2es-unusable-name" };
-                targets.insert(index.clone(), self.pipeline.target(name, record.rebuild).await?.into());
-            }
-            lookups.push(Lookup { index: targets[&index].clone(), id: watch.plan.id(&change.key), routing });
-        }
-        Ok(lookups)
     }
 
     pub async fn found(&self, difference: Difference) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The pipeline's counters at one moment. No text in them holds a row's values.
+//! The counters at one moment. No text in them holds a row's values.
 
 use std::time::Duration;
 
@@ -29,7 +29,9 @@ pub struct Counts {
     pub changes_read: u64,
     pub documents_written: u64,
     pub writes_saved: u64,
+    /// Rows read from MySQL by backfills, and by key.
     pub rows_copied: u64,
+    pub rows_reread: u64,
     pub requests: u64,
     /// Bulk requests that met status 429, as a whole or in some items.
     pub refusals: u64,
@@ -52,8 +54,9 @@ pub struct Sample {
     pub logs_before_checkpoint: Option<u64>,
     #[serde(flatten)]
     pub counts: Counts,
-    /// Changes in the queue.
+    /// Documents that are to be written, and those of them whose rows must first be read from MySQL.
     pub waiting: u64,
+    pub stale_keys: u64,
     pub queue_bytes: u64,
     pub memory_limit: u64,
     pub in_flight: u64,
@@ -85,6 +88,11 @@ pub struct Sample {
 impl Sample {
     pub(super) fn copies(&self) -> impl Iterator<Item = &CopyProgress> {
         self.tables.iter().filter_map(|table| table.copy.as_ref())
+    }
+
+    /// An estimate.
+    pub fn rows_to_copy(&self) -> u64 {
+        self.copies().map(|copy| copy.estimated_rows.saturating_sub(copy.rows)).sum()
     }
 
     /// The first paused table, and why.

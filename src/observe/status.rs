@@ -118,11 +118,7 @@ fn drain_seconds(interval: Interval, bottleneck: Bottleneck) -> Option<f64> {
     if bottleneck::is_keeping_up(interval) {
         return Some(0.0);
     }
-    let backlog_parts: [fn(&Sample) -> u64; 3] = [
-        |s| s.lag_bytes,
-        |s| s.waiting,
-        |s| s.copies().map(|copy| copy.estimated_rows.saturating_sub(copy.rows)).sum(),
-    ];
+    let backlog_parts: [fn(&Sample) -> u64; 3] = [|s| s.lag_bytes, |s| s.waiting, Sample::rows_to_copy];
     // The binlog lag is growing. The queue's length varies with every request, so a shorter queue is not progress.
     if interval.count(|s| s.lag_bytes) > 0 && interval.later.copies().next().is_none() {
         return None;

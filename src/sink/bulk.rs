@@ -9,8 +9,9 @@ use reqwest::Method;
 use serde::Deserialize;
 
 use super::cluster::{Cluster, Refusal, segment};
-use super::policy::{self, Failure, Verdict};
+use super::policy::{self, Action, Decision, Failure};
 use crate::document::write_escaped;
+use crate::fault::{Fault, cause_of};
 
 /// With `require_alias`, a deleted index is not made again with a guessed mapping. The filter keeps each item's place.
 const QUERY: &str = "require_alias=true&filter_path=items.*.status,items.*.error";
@@ -67,44 +68,34 @@ impl Body {
 
 /// Why an action, or a whole request, did not succeed.
 #[derive(Debug, Clone)]
-pub struct Setback {
-    pub verdict: Verdict,
-    /// Never holds a value of a row.
-    pub kind: String,
+pub struct Rejection {
+    pub action: Action,
+    /// It never holds a value of a row, so it is safe for logs and pages.
+    pub fault: Fault,
     pub reason: String,
 }
 
-impl Setback {
+impl Rejection {
     pub fn new(failure: Failure<'_>, kind: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { verdict: policy::decide(failure), kind: kind.into(), reason: reason.into() }
-    }
-
-    /// Safe for logs and pages.
-    pub fn summary(&self) -> String {
-        format!("{}. Remedy: {}", self.kind, self.verdict.remedy)
+        let Decision { action, remedy } = policy::decide(failure);
+        Self { action, fault: Fault::new(kind, remedy), reason: reason.into() }
     }
 }
 
 pub struct Answer {
     /// By their place in the request. All other actions are acknowledged.
-    pub failed: Vec<(usize, Setback)>,
+    pub failed: Vec<(usize, Rejection)>,
     /// Whether some delete found no document.
     pub missed: bool,
 }
 
-pub async fn post(cluster: &Cluster, body: &mut Body, actions: usize, rows: usize) -> Result<Answer, Setback> {
-    let whole = |status, kind: String, reason| Setback::new(Failure::Request { status, rows }, kind, reason);
+pub async fn post(cluster: &Cluster, body: &mut Body, actions: usize, rows: usize) -> Result<Answer, Rejection> {
+    let whole = |status, kind: String, reason| Rejection::new(Failure::Request { status, rows }, kind, reason);
     let path = format!("{}/_bulk?{QUERY}", segment(body.index.as_deref().unwrap_or_default()));
     let lines = Bytes::from(std::mem::take(&mut body.lines));
     let sent = cluster.send(Method::POST, &path, lines.clone(), cluster.request_timeout()).await;
     body.lines = lines.into();
-    let reply = match sent {
-        Ok(reply) => reply,
-        Err(error) => {
-            let cause = error.to_string();
-            return Err(whole(0, cause.split(". Remedy").next().unwrap_or_default().into(), String::new()));
-        }
-    };
+    let reply = sent.map_err(|error| whole(0, cause_of(&error), String::new()))?;
     if reply.status != 200 {
         let Refusal { status, kind, reason } = reply.refusal();
         if status >= 500 {
@@ -161,9 +152,10 @@ fn read_reply(body: &[u8], actions: usize) -> Option<Answer> {
         let reasons: Vec<_> = reason.into_iter().chain(caused_by.and_then(|cause| cause.reason)).collect();
         let reason = reasons.join(": ");
         let name = if kind.is_empty() { format!("status {status}") } else { kind.to_string() };
-        let mut setback = Setback::new(Failure::Item { status, kind: &kind, reason: &reason }, name, reason.as_str());
-        setback.reason.truncate(setback.reason.floor_char_boundary(500));
-        Some((place, setback))
+        let mut rejection =
+            Rejection::new(Failure::Item { status, kind: &kind, reason: &reason }, name, reason.as_str());
+        rejection.reason.truncate(rejection.reason.floor_char_boundary(500));
+        Some((place, rejection))
     });
     Some(Answer { failed: failed.collect(), missed })
 }
@@ -171,14 +163,12 @@ fn read_reply(body: &[u8], actions: usize) -> Option<Answer> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sink::policy::Action;
 
     #[test]
     fn failures_keep_their_place() {
         let reply = br#"{"items":[{"index":{"status":201}},{"delete":{"status":404}},{"index":{"status":429}},
             {"delete":{"status":404,"error":{"type":"index_not_found_exception","reason":null}}}]}"#;
-        let actions: Vec<_> =
-            read_reply(reply, 4).unwrap().failed.iter().map(|(at, s)| (*at, s.verdict.action)).collect();
+        let actions: Vec<_> = read_reply(reply, 4).unwrap().failed.iter().map(|(at, s)| (*at, s.action)).collect();
         assert_eq!(actions, [(2, Action::SlowDown), (3, Action::Reopen)]);
     }
 

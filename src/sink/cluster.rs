@@ -13,10 +13,10 @@ use serde_json::Value;
 
 use super::policy::{self, Action, Failure};
 use crate::config::{Auth, ClusterSettings};
-use crate::fault::Fault;
+use crate::fault::{Fault, Side};
 
-/// How long a node that did not answer is passed by.
-const REST: Duration = Duration::from_secs(5);
+/// How long a node that did not answer is skipped.
+const SKIP_FOR: Duration = Duration::from_secs(5);
 const KEPT_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub struct Cluster {
@@ -65,7 +65,7 @@ impl Cluster {
         self.settings.request_timeout
     }
 
-    /// One request, to the next node that is not resting, and on to others where it is safe to repeat.
+    /// One request, to the next node that has not just failed, and on to others where it is safe to repeat.
     pub async fn send(&self, method: Method, path: &str, body: Bytes, timeout: Duration) -> Result<Reply> {
         let is_bulk = path.contains("/_bulk?");
         let repeatable = !(is_bulk || ["_search/scroll", "_reindex"].iter().any(|once| path.starts_with(once)));
@@ -105,13 +105,15 @@ impl Cluster {
                 let cause = format!("no answer from the index at {url}: {:#}", anyhow!(error.without_url()));
                 return Err(match cause.contains("certificate verify failed") {
                     true => Fault::new(cause, "give the CA that signed its certificate as --es-ca").into(),
-                    false => Fault::new(cause, "check --es, and that the cluster is running").passing(),
+                    false => {
+                        Fault::new(cause, "check --es, and that the cluster is running").outage(Side::Index).into()
+                    }
                 });
             }
         }
     }
 
-    /// Passes by the node whose answer was not the cluster's.
+    /// Skips the node whose answer was not the cluster's.
     pub fn distrust(&self, reply: &Reply) {
         self.failures.lock()[reply.node] = Some(Instant::now());
     }
@@ -137,13 +139,17 @@ impl Cluster {
         }
         let refusal = reply.refusal();
         let cause = format!("the index refused {method} /{}: {refusal}", path.split('?').next().unwrap_or(path));
-        let verdict = policy::decide(Failure::Call { status: refusal.status, kind: &refusal.kind });
-        let fault = Fault::new(cause, verdict.remedy);
+        let decision = policy::decide(Failure::Call { status: refusal.status, kind: &refusal.kind });
+        let fault = Fault::new(cause, decision.remedy);
         if refusal.kind.is_empty() && refusal.status >= 500 {
             self.distrust(&reply);
         }
         let error = anyhow::Error::new(refusal);
-        bail!(if verdict.action == Action::Stop { error.context(fault) } else { error.context(fault.to_string()) })
+        bail!(if decision.action == Action::Stop {
+            error.context(fault)
+        } else {
+            error.context(fault.outage(Side::Index))
+        })
     }
 
     /// None if there is no such thing.
@@ -159,7 +165,10 @@ impl Cluster {
         let about = self.get("").await?.unwrap_or_default();
         let version = &about["version"];
         let Some(number) = version["number"].as_str() else {
-            bail!(Fault::new("what answers at --es is neither Elasticsearch nor OpenSearch", "check --es").passing());
+            bail!(
+                Fault::new("what answers at --es is neither Elasticsearch nor OpenSearch", "check --es")
+                    .outage(Side::Index)
+            );
         };
         let number: Vec<u32> = number.split('.').map_while(|part| part.parse().ok()).collect();
         let opensearch = version["distribution"] == "opensearch";
@@ -173,8 +182,8 @@ impl Cluster {
         let failures = self.failures.lock();
         let first = self.turn.fetch_add(1, Ordering::Relaxed);
         let in_turn = (0..failures.len()).map(|step| (first + step) % failures.len());
-        let resting_since = |&node: &usize| failures[node].filter(|failed| failed.elapsed() < REST);
-        in_turn.min_by_key(resting_since).unwrap_or(0)
+        let failed_at = |&node: &usize| failures[node].filter(|failed| failed.elapsed() < SKIP_FOR);
+        in_turn.min_by_key(failed_at).unwrap_or(0)
     }
 }
 

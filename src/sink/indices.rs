@@ -1,7 +1,8 @@
 //! Finding, creating and mapping indices.
 //!
-//! Every write goes through an alias, with `require_alias`, so that a deleted index is never made again by the
-//! cluster with a guessed mapping. An index that readers reach by its own name gets a hidden alias for that.
+//! Every write goes through a hidden alias of ours that belongs to one concrete index. So writes reach the index that
+//! was checked, whatever happens to the readers' alias. And with `require_alias`, the cluster never makes a deleted
+//! index again with a guessed mapping.
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
@@ -71,9 +72,12 @@ pub async fn find_all(cluster: &Cluster, names: &str, hidden_too: bool) -> Resul
     described.collect::<Option<_>>().context("the cluster's description of an index is incomplete")
 }
 
-/// The index that has this name or alias.
+/// The index that has this name or alias. If a rollover has added others, it is the one that we have been writing to.
 pub async fn find(cluster: &Cluster, name: &str) -> Result<Option<Index>> {
     let mut found = find_all(cluster, name, false).await?;
+    if found.iter().any(Index::is_written) {
+        found.retain(Index::is_written);
+    }
     ensure!(
         found.len() < 2,
         Fault::new(
@@ -84,9 +88,25 @@ pub async fn find(cluster: &Cluster, name: &str) -> Result<Option<Index>> {
     Ok(found.pop())
 }
 
-pub async fn uuid(cluster: &Cluster, name: &str) -> Result<Option<String>> {
-    let found = cluster.get(&format!("{}/_settings/index.uuid?flat_settings=true", segment(name))).await?;
-    Ok(found.and_then(|found| Some(found.as_object()?.values().next()?["settings"]["index.uuid"].as_str()?.to_owned())))
+/// The identities of the open indices that have these names or aliases.
+pub async fn identities(cluster: &Cluster, names: &[&str]) -> Result<Vec<String>> {
+    let names: Vec<_> = names.iter().map(|name| segment(name)).collect();
+    let query = "_settings/index.uuid,index.history.uuid?flat_settings=true&ignore_unavailable=true";
+    let found = cluster.get(&format!("{}/{query}", names.join(","))).await?.unwrap_or_default();
+    let indices = found.as_object().into_iter().flat_map(Map::values);
+    Ok(indices.filter_map(|index| identity(index["settings"].as_object()?)).collect())
+}
+
+/// A snapshot that is restored over an index keeps its uuid, and gives it a new history.
+fn identity(settings: &Map<String, Value>) -> Option<String> {
+    let uuid = settings.get("index.uuid")?.as_str()?;
+    let history = settings.get("index.history.uuid").and_then(Value::as_str);
+    Some(history.map_or_else(|| uuid.into(), |history| format!("{uuid}/{history}")))
+}
+
+/// Whether a bulk request of deletes alone has made an empty index under the name of a missing alias.
+pub async fn is_stray(cluster: &Cluster, alias: &str) -> Result<bool> {
+    Ok(find_all(cluster, alias, true).await?.iter().any(|stray| stray.name == alias))
 }
 
 /// Creates `name`: hidden if it names a generation, else as the alias of a first one.
@@ -131,11 +151,15 @@ impl Index {
         public_name(&self.name)
     }
 
+    pub fn maps(&self, field: &str) -> bool {
+        !field.split('.').fold(&self.mappings, |at, part| &at["properties"][part]).is_null()
+    }
+
     /// Maps the fields that it lacks. Those that it has stay as they are.
     pub async fn extend_mapping(&self, cluster: &Cluster, wanted: &Value) -> Result<()> {
-        let has = |field: &str| !field.split('.').fold(&self.mappings, |at, part| &at["properties"][part]).is_null();
         let wanted = wanted["properties"].as_object().into_iter().flatten();
-        let lacking: Map<_, _> = wanted.filter(|(field, _)| !has(field)).map(|(k, v)| (k.clone(), v.clone())).collect();
+        let lacking: Map<_, _> =
+            wanted.filter(|(field, _)| !self.maps(field)).map(|(k, v)| (k.clone(), v.clone())).collect();
         if !lacking.is_empty() {
             tracing::info!("mapping {} new fields in {}", lacking.len(), self.name);
             let path = format!("{}/_mapping", segment(&self.name));
@@ -144,13 +168,21 @@ impl Index {
         Ok(())
     }
 
-    /// The alias to write through, for an index that was found as `name`. With `set`, it also joins that alias.
-    pub async fn write_alias(&self, cluster: &Cluster, name: &str, set: Option<&str>) -> Result<String> {
-        let alias = if self.name == name { own_alias("write", name) } else { name.to_owned() };
+    /// Tells it from an index that had its name before, and from itself before a snapshot was restored over it.
+    pub fn identity(&self) -> String {
+        identity(&self.settings).unwrap_or_default()
+    }
+
+    fn is_written(&self) -> bool {
+        self.aliases.contains_key(&own_alias("write", &self.name))
+    }
+
+    /// The alias to write through. With `set`, the index also joins that alias.
+    pub async fn write_alias(&self, cluster: &Cluster, set: Option<&str>) -> Result<String> {
+        let alias = own_alias("write", &self.name);
         let mut actions = Vec::new();
         for lacking in [Some(alias.as_str()), set].into_iter().flatten().filter(|a| !self.aliases.contains_key(*a)) {
-            // A bulk request of deletes alone makes an empty index under a missing alias's name.
-            if find_all(cluster, lacking, true).await?.iter().any(|stray| stray.name == lacking) {
+            if is_stray(cluster, lacking).await? {
                 actions.push(json!({ "remove_index": { "index": lacking } }));
             }
             actions.push(json!({ "add": { "index": self.name, "alias": lacking, "is_hidden": true } }));

@@ -1,32 +1,28 @@
-//! The right to write, and the versions that writes carry.
+//! The right to write.
 //!
 //! A lease is one document, changed only by compare-and-set. Its holder renews it every two seconds, and builds
 //! requests only within [`VALID`] of sending its last renewal. Another process takes it after seeing it unchanged for
 //! [`EXPIRY`], which is longer. Each measures time on its own clock, so the clocks need not agree.
 //!
-//! Versions are microseconds of the writer's clock, made to rise. The lease holds a ceiling on them, and its next
-//! holder starts above that: a request that a dead or frozen process built can never replace a later one's.
+//! The lease also holds a ceiling on its holder's versions, and the next holder starts above that.
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
-use parking_lot::Mutex;
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::Notify;
 use wildmatch::WildMatch;
 
 use super::cluster::{Cluster, Refusal};
+use crate::fault::Fault;
 use crate::source::gtid::GtidSet;
+use crate::state::Horizon;
 
 const INDEX: &str = "binlog2es-leases";
 pub const RENEWAL: Duration = Duration::from_secs(2);
 const VALID: Duration = Duration::from_secs(8);
 pub const EXPIRY: Duration = Duration::from_secs(10);
-const HEADROOM: u64 = 2 * VALID.as_micros() as u64;
-/// Versions below this were not made from a clock, so their documents are not ours.
-pub const LEAST_VERSION: u64 = 1 << 50;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Terms {
@@ -44,6 +40,15 @@ pub struct Terms {
     pub released: bool,
     /// The holder's checkpoint and what it still owes.
     pub state: Option<String>,
+    /// The lock that the holder has on its store. A copy of the store has another, and so has the same after a reboot.
+    #[serde(default)]
+    pub lock: Option<String>,
+    /// The revision at which this process took the lease. None in that revision itself.
+    #[serde(default)]
+    pub taken_at: Option<Revision>,
+    /// How far the indices are, if the holder stopped cleanly.
+    #[serde(default)]
+    pub horizon: Option<Horizon>,
 }
 
 impl Terms {
@@ -52,6 +57,18 @@ impl Terms {
         self.indices
             .iter()
             .any(|ours| other.indices.iter().any(|theirs| overlap(ours, theirs) || overlap(theirs, ours)))
+    }
+
+    /// Whether the other's documents could be taken for ours.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.id_prefix, &other.id_prefix);
+        (ours.starts_with(theirs) || theirs.starts_with(ours)) && self.shares_an_index_with(other)
+    }
+
+    /// What to tell a process that wants the indices of this live one.
+    pub fn conflict(&self) -> Fault {
+        let cause = format!("{} is writing to {}", self.description, self.indices.join(", "));
+        Fault::new(cause, "stop it, or give its --state to have it do this")
     }
 
     pub fn has_source_of(&self, other: &Self) -> bool {
@@ -67,10 +84,11 @@ pub struct Seen {
     pub revision: Revision,
 }
 
+/// The primary term and the sequence number. The index has one shard, so these order all changes of all leases.
 pub type Revision = (u64, u64);
 
 fn revision(document: &Value) -> Option<Revision> {
-    document["_seq_no"].as_u64().zip(document["_primary_term"].as_u64())
+    document["_primary_term"].as_u64().zip(document["_seq_no"].as_u64())
 }
 
 fn seen(document: &Value) -> Option<Seen> {
@@ -96,107 +114,101 @@ pub fn removal(name: &str) -> String {
 
 /// Another process has taken the lease.
 #[derive(Debug)]
-pub struct Lost(pub String);
+pub struct Lost;
 
 pub struct Lease {
     name: String,
     /// Locked for the whole of a renewal.
     written: tokio::sync::Mutex<(Terms, Option<Revision>)>,
-    clock: Mutex<Clock>,
-    /// Asks for a renewal before its time.
-    pub wanted: Notify,
-}
-
-struct Clock {
-    last: u64,
-    ceiling: u64,
-    valid_until: Instant,
-}
-
-fn wall_clock() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64).max(LEAST_VERSION)
 }
 
 impl Lease {
     /// Holds nothing until [`Self::renew`] succeeds. `over` is the revision to replace, if there is one.
-    pub fn new(name: String, terms: Terms, over: Option<Revision>, last_version: u64) -> Self {
-        let clock = Mutex::new(Clock { last: last_version, ceiling: 0, valid_until: Instant::now() });
-        Self { name, written: (terms, over).into(), clock, wanted: Notify::new() }
+    pub fn new(name: String, terms: Terms, over: Option<Revision>) -> Self {
+        Self { name, written: (terms, over).into() }
     }
 
     pub async fn terms(&self) -> Terms {
         self.written.lock().await.0.clone()
     }
 
-    pub fn is_valid(&self) -> bool {
-        let clock = self.clock.lock();
-        let valid = Instant::now() < clock.valid_until && wall_clock().max(clock.last) + 2 < clock.ceiling;
-        if !valid {
-            self.wanted.notify_one();
-        }
-        valid
-    }
-
-    /// A version above all before it. The one after it is the caller's too. None while the lease is not in force.
-    pub fn next_version(&self) -> Option<u64> {
-        self.is_valid().then(|| {
-            let mut clock = self.clock.lock();
-            clock.last = wall_clock().min(clock.ceiling - 2).max(clock.last + 1) + 1;
-            clock.last - 1
-        })
-    }
-
-    pub fn last_version(&self) -> u64 {
-        self.clock.lock().last
-    }
-
-    /// About what the next version will be. It needs no lease.
-    pub fn present_version(&self) -> u64 {
-        wall_clock().max(self.last_version())
-    }
-
-    pub fn pass_version(&self, version: u64) {
-        let mut clock = self.clock.lock();
-        clock.last = clock.last.max(version);
-    }
-
-    /// Fails with [`Lost`] if another process has it.
-    pub async fn renew(&self, cluster: &Cluster, amend: impl FnOnce(&mut Terms)) -> Result<()> {
+    /// Returns until when it is in force. Fails with [`Lost`] if another process has it.
+    pub async fn renew(&self, cluster: &Cluster, amend: impl FnOnce(&mut Terms)) -> Result<Instant> {
         let mut written = self.written.lock().await;
         let (terms, known) = &mut *written;
         amend(terms);
-        if terms.released {
-            self.clock.lock().valid_until = Instant::now();
-        }
-        terms.ceiling = if terms.released { self.last_version() } else { self.present_version() + HEADROOM };
-        // One string, so that the document takes the same mapping in any index.
-        let body = json!({ "terms": serde_json::to_string(terms)? });
         loop {
-            let condition = match *known {
-                Some((number, term)) => format!("if_seq_no={number}&if_primary_term={term}"),
-                None => create_index(cluster).await.map(|()| "op_type=create".into())?,
-            };
-            let (sent, path) = (Instant::now(), format!("{INDEX}/_doc/{}?{condition}", self.name));
-            match cluster.call_within(VALID / 2, Method::PUT, &path, &body).await {
-                Ok(reply) => {
-                    *known = Some(revision(&reply).context("the cluster did not confirm the lease")?);
-                    let mut clock = self.clock.lock();
-                    (clock.ceiling, clock.valid_until) = (terms.ceiling, sent + VALID);
-                    return Ok(());
-                }
-                Err(error) if Refusal::of(&error).is_some_and(|refusal| refusal.status == 409) => {}
-                Err(error) => bail!(error),
+            let sent = Instant::now();
+            if let Some(revision) = write(cluster, &self.name, terms, *known).await? {
+                *known = Some(revision);
+                terms.taken_at.get_or_insert(revision);
+                return Ok(sent + VALID);
             }
             // Ours from a renewal whose answer was lost, or gone with its index; otherwise somebody else's.
             *known = match read(cluster, &self.name).await? {
-                Some(seen) if seen.terms.process != terms.process => {
-                    self.clock.lock().valid_until = Instant::now();
-                    bail!(Lost(seen.terms.description));
-                }
+                Some(seen) if seen.terms.process != terms.process => bail!(Lost),
                 seen => seen.map(|seen| seen.revision),
             };
         }
     }
+
+    /// The leases of other names under which our documents could be written.
+    pub async fn rivals(&self, cluster: &Cluster) -> Result<Vec<Seen>> {
+        let (ours, mut all) = (self.terms().await, read_all(cluster).await?);
+        all.retain(|seen| seen.name != self.name && !seen.terms.released && ours.overlaps(&seen.terms));
+        Ok(all)
+    }
+
+    /// Extends the lease to the index of a table that has appeared. Fails if a live process writes to that index.
+    pub async fn extend_to(&self, cluster: &Cluster, index: &str) -> Result<()> {
+        if self.written.lock().await.0.indices.iter().any(|known| known == index) {
+            return Ok(());
+        }
+        // Written first and checked second, so that of two processes at least one sees the other.
+        let checked = async {
+            self.renew(cluster, |terms| terms.indices.push(index.into())).await?;
+            for rival in self.rivals(cluster).await? {
+                let is_gone = rival.terms.ceiling < wall_clock() && revoke(cluster, &rival).await?;
+                ensure!(is_gone, rival.terms.conflict());
+            }
+            Ok(())
+        };
+        let checked = checked.await;
+        if checked.is_err() {
+            self.written.lock().await.0.indices.retain(|known| known != index);
+        }
+        checked
+    }
+}
+
+/// Ends a lease whose holder seems dead, so that it finds out if it is only frozen. False if it has been renewed.
+pub async fn revoke(cluster: &Cluster, seen: &Seen) -> Result<bool> {
+    let terms = Terms { process: 0, released: true, ..seen.terms.clone() };
+    Ok(write(cluster, &seen.name, &terms, Some(seen.revision)).await?.is_some())
+}
+
+/// None if the lease is not at that revision.
+async fn write(cluster: &Cluster, name: &str, terms: &Terms, over: Option<Revision>) -> Result<Option<Revision>> {
+    let condition = match over {
+        Some((term, number)) => format!("if_seq_no={number}&if_primary_term={term}"),
+        None => create_index(cluster).await.map(|()| "op_type=create".into())?,
+    };
+    // One string, so that the document takes the same mapping in any index.
+    let body = json!({ "terms": serde_json::to_string(terms)? });
+    match cluster.call_within(VALID / 2, Method::PUT, &format!("{INDEX}/_doc/{name}?{condition}"), &body).await {
+        Ok(reply) => Ok(Some(revision(&reply).context("the cluster did not confirm the lease")?)),
+        Err(error) if Refusal::of(&error).is_some_and(|refusal| refusal.status == 409) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// A ceiling that lasts until the renewal after the next, for a writer whose next version is this.
+pub fn ceiling_above(version: u64) -> u64 {
+    version.max(wall_clock()) + 2 * VALID.as_micros() as u64
+}
+
+fn wall_clock() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
 }
 
 async fn create_index(cluster: &Cluster) -> Result<()> {
@@ -209,7 +221,7 @@ async fn create_index(cluster: &Cluster) -> Result<()> {
 
 impl std::fmt::Display for Lost {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} has taken over these indices", self.0)
+        f.write_str("another process has taken over these indices")
     }
 }
 

@@ -4,7 +4,6 @@ pub mod bulk;
 pub mod cluster;
 pub mod indices;
 pub mod lease;
-pub mod pace;
 pub mod policy;
 pub mod search;
 pub mod swap;

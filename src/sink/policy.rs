@@ -24,19 +24,19 @@ pub enum Action {
     /// Retry in smaller requests.
     Split,
     /// The document has this version, which is not below ours. Retry above it.
-    Outbid(u64),
+    VersionConflict(u64),
     /// Look the index up again, then retry.
     Reopen,
     /// Take the row from MySQL instead.
     Reread,
-    /// The table waits, and the others flow on.
+    /// Writes to this index wait, and the others go on.
     Pause,
     DeadLetter,
     Stop,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Verdict {
+pub struct Decision {
     pub action: Action,
     pub remedy: &'static str,
 }
@@ -49,7 +49,7 @@ const CAPACITY: &str = "none if it passes; otherwise give the cluster more capac
 const CREDENTIALS: &str = "check the credentials for --es, and that they may manage, read and write these indices";
 const BAD_VALUE: &str = "mend the row, or the mapping with `reindex --fresh-mapping`; then `dead-letters retry`";
 
-pub fn decide(failure: Failure<'_>) -> Verdict {
+pub fn decide(failure: Failure<'_>) -> Decision {
     let (action, remedy) = match failure {
         Failure::Item { status, kind, reason } => item(status, kind, reason),
         Failure::Request { status: 413, rows: 1 } => {
@@ -69,7 +69,7 @@ pub fn decide(failure: Failure<'_>) -> Verdict {
         Failure::Opening => (Action::Pause, "none if it passes; otherwise mend what the cluster names"),
         Failure::Rendering => (Action::Reread, "none"),
     };
-    Verdict { action, remedy }
+    Decision { action, remedy }
 }
 
 /// Status 400 alone does not mean a bad row: a closed index and a broken alias give it too.
@@ -79,7 +79,7 @@ fn item(status: u16, kind: &str, reason: &str) -> (Action, &'static str) {
             Some(version) if version > HIGHEST_VERSION => {
                 (Action::DeadLetter, "another writer gave the document a version too high to pass: `reindex`")
             }
-            Some(version) => (Action::Outbid(version), "none"),
+            Some(version) => (Action::VersionConflict(version), "none"),
             None => (Action::Pause, "find the other writer of this index"),
         },
         (_, "index_not_found_exception") => (Action::Reopen, "none: the index is made again"),
@@ -129,7 +129,7 @@ mod tests {
     fn a_conflict_is_never_a_success() {
         let conflict = |reason| action(409, "version_conflict_engine_exception", reason);
         let reason = "[current version [1]]: version conflict, current version [90] is higher or equal to [80]";
-        assert_eq!(conflict(reason), Action::Outbid(90));
+        assert_eq!(conflict(reason), Action::VersionConflict(90));
         assert_eq!(conflict("current version [9223372036854775807] is higher"), Action::DeadLetter);
         assert_eq!(conflict("in other words"), Action::Pause);
     }

@@ -27,8 +27,12 @@ pub struct Hit {
 }
 
 impl Hit {
-    pub fn public_index(&self) -> &str {
-        super::indices::public_name(&self.index)
+    pub fn lookup(&self) -> Lookup {
+        Lookup {
+            index: self.index.as_str().into(),
+            id: self.id.clone(),
+            routing: self.routing.as_deref().map(Into::into),
+        }
     }
 }
 
@@ -147,9 +151,9 @@ pub struct Document {
     #[serde(rename = "_source")]
     pub source: Option<Box<RawValue>>,
     #[serde(rename = "_version")]
-    version: Option<u64>,
+    pub version: Option<u64>,
     #[serde(rename = "_routing")]
-    routing: Option<compact_str::CompactString>,
+    pub routing: Option<compact_str::CompactString>,
     error: Option<Box<Value>>,
 }
 

@@ -1,7 +1,5 @@
 //! The binlog as a stream of entries from a position. Every call here blocks.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
 use tokio::runtime::Handle;
 
@@ -94,26 +92,20 @@ pub fn effect_on(statement: &Statement, table: &TableName) -> Option<Effect> {
     }
 }
 
-/// How many statements between two points may change the columns of each table.
-///
-/// A layout that was read at `to` holds back to `from` for the tables that are not in the answer.
-pub fn redefinitions(
+/// Visits the statements between two points that may change tables.
+pub fn statements_between(
     server: &Server,
     from: &Position,
     to: &Point,
-    tables: &[TableName],
-) -> Result<HashMap<TableName, usize>> {
-    let mut counts = HashMap::new();
-    if !from.point.reaches(to) {
-        Log::open(server, from)?.read_to(to, &mut |entry: Entry<'_>, _: &Position| {
-            if let Entry::Statement(statement) = entry {
-                let redefines = |table: &&TableName| {
-                    matches!(effect_on(&statement, table), Some(Effect::RedefinesColumns | Effect::Rewrites))
-                };
-                tables.iter().filter(redefines).for_each(|table| *counts.entry(table.clone()).or_default() += 1);
-            }
-            Ok(())
-        })?;
+    mut visit: impl FnMut(&Statement),
+) -> Result<()> {
+    if from.point.reaches(to) {
+        return Ok(());
     }
-    Ok(counts)
+    Log::open(server, from)?.read_to(to, &mut |entry: Entry<'_>, _: &Position| {
+        if let Entry::Statement(statement) = entry {
+            visit(&statement);
+        }
+        Ok(())
+    })
 }

@@ -1,5 +1,6 @@
 //! Reads a table's rows with SELECT, as documents.
 
+use std::ops::Bound;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -10,12 +11,13 @@ use tokio::time::timeout;
 use super::position::Point;
 use super::server::{Server, head};
 use super::session::{BusyConn, CLIENT_ZONE};
-use crate::document::{Change, Plan};
+use crate::document::{Change, Key, Plan};
 use crate::fault::Fault;
 
 const ROW_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of an unwanted result is read to keep its connection. Past this, a new connection costs less.
 const MAX_DISCARDED_BYTES: usize = 256 << 10;
+const KEYS_IN_A_UNION: usize = 200;
 const TOO_MANY_PREPARED_STATEMENTS: u16 = 1461;
 
 /// Rows as documents, in the order in which MySQL gave them.
@@ -55,6 +57,23 @@ impl Server {
         }
         let RowReader { changes, bytes, whole, .. } = reader;
         Ok(Selected { changes, bytes, whole, head: head(&mut session).await? })
+    }
+
+    /// Those of the keys that lie between the two bounds in the table's order, whether or not they have rows.
+    pub async fn keys_in_range(
+        &self,
+        plan: &Plan,
+        keys: &[Key],
+        from: Bound<&str>,
+        to: Bound<&str>,
+    ) -> Result<Vec<Key>> {
+        let mut inside = Vec::new();
+        for keys in keys.chunks(KEYS_IN_A_UNION) {
+            let Some(statement) = plan.select_in_range(keys, from, to)? else { continue };
+            let places: Vec<usize> = self.pool.session().await?.query(&statement).await?;
+            inside.extend(places.into_iter().filter_map(|place| keys.get(place).cloned()));
+        }
+        Ok(inside)
     }
 }
 

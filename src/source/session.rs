@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use crate::config::{MysqlUrl, SslMode};
-use crate::fault::Fault;
+use crate::fault::{Fault, Side};
 use crate::table::{TableName, quote_identifier};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -197,7 +197,7 @@ impl Pool {
             Error::Io(IoError::Tls(tls)) if tls.to_string().contains("certificate") => {
                 fault("give the CA that signed the server's certificate as ssl-ca, and a host that it names").into()
             }
-            _ => fault("check the host and the port in --mysql, and that the server is running").passing(),
+            _ => fault("check the host and the port in --mysql, and that the server is running").outage(Side::Source).into(),
         }
     }
 }

@@ -11,7 +11,8 @@ use crate::fault::Fault;
 
 const REPLICATION_VARIABLES: &str = "SHOW GLOBAL VARIABLES \
     WHERE Variable_name LIKE '%binlog%' OR Variable_name LIKE 'gtid%' \
-    OR Variable_name IN ('log_bin', 'log_slave_updates', 'log_replica_updates', 'lower_case_table_names', 'time_zone')";
+    OR Variable_name IN ('log_bin', 'log_slave_updates', 'log_replica_updates', 'lower_case_table_names', 'time_zone', \
+    'innodb_flush_log_at_trx_commit')";
 
 pub struct Variables {
     values: HashMap<String, String>,

@@ -4,10 +4,12 @@ mod database;
 mod directory;
 mod published;
 mod records;
+mod stored_layout;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -18,7 +20,9 @@ use serde_json::Value;
 use crate::fault::Fault;
 use database::{Database, OpenError};
 use directory::{CHECKPOINT_MARKER, DAMAGED_DATABASE, DATABASE};
+pub use published::published_rules;
 pub use records::*;
+pub use stored_layout::StoredLayout;
 
 const FORMAT: u64 = 1;
 
@@ -32,7 +36,7 @@ pub struct Store {
     /// Changes that are in `records` but not yet in the database.
     unsaved: Mutex<sled::Batch>,
     directory: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl Store {
@@ -62,7 +66,7 @@ impl Store {
             records: Mutex::new(records),
             unsaved: Mutex::default(),
             directory: directory.into(),
-            _lock: lock,
+            lock,
         };
         match store.get::<u64>("format")? {
             Some(format) => ensure!(
@@ -79,6 +83,12 @@ impl Store {
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// Names the lock on the directory, among all locks on all hosts. Whoever had the same one before has ended.
+    pub fn lock_identity(&self) -> Option<String> {
+        let (boot, file) = (fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?, self.lock.metadata().ok()?);
+        Some(format!("{}/{}/{}", boot.trim(), file.dev(), file.ino()))
     }
 
     /// Whether this directory once held a checkpoint, and holds none now.

@@ -4,7 +4,9 @@ use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::{CHECKPOINT, FORMAT, HOLDER, HORIZON, LANE, LAYOUT, LETTER, Records, Store, Sweep, VERSION};
+use super::{
+    CHECKPOINT, Cleanup, FORMAT, HOLDER, HORIZON, LAYOUT, LETTER, RULES, Records, RulesRecord, Store, VERSION, VIEW,
+};
 
 /// It is sent with every renewal, and some clusters take no more than 1 MB a request.
 const MOST_BYTES: usize = 256 << 10;
@@ -24,12 +26,12 @@ impl Store {
             .filter_map(|(_, letter)| letter.get_mut("reason"))
             .for_each(|reason| *reason = "refused before a takeover".into());
         pack(&records).or_else(|| {
-            // A pass over their tables finds the refused rows again.
+            // A backfill of their tables finds the refused rows again.
             for (_, letter) in Vec::from_iter(records.extract_if(.., |name, _| name.starts_with(LETTER))) {
-                let lane = records.get_mut(&format!("{LANE}{}", letter["lane"].as_str()?));
-                lane.into_iter()
-                    .filter(|lane| lane["owed"].is_null())
-                    .for_each(|lane| lane["owed"] = json!(Sweep::Guarded));
+                let view = records.get_mut(&format!("{VIEW}{}", letter["lane"].as_str()?));
+                view.into_iter()
+                    .filter(|view| view["owed"].is_null())
+                    .for_each(|view| view["owed"] = json!(Cleanup::Guarded));
             }
             pack(&records)
         })
@@ -50,6 +52,11 @@ impl Store {
         let removals = ours.into_iter().map(|name| (name, None));
         self.write(removals.chain(theirs.into_iter().map(|(name, value)| (name, Some(value))))).map(|()| true)
     }
+}
+
+/// The rules of the process that exported this.
+pub fn published_rules(exported: &str) -> Option<RulesRecord> {
+    serde_json::from_value(unpack(exported)?.remove(RULES)?).ok()
 }
 
 fn pack(records: &Records) -> Option<String> {
@@ -87,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn letters_that_do_not_fit_become_a_pass() {
+    fn letters_that_do_not_fit_become_a_backfill() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut key = || String::from_iter((0..400).map(|_| random.alphanumeric()));
         let letters = Vec::from_iter((0..2000).map(|_| put(format!("{LETTER}{}", key()), json!({ "lane": "t" }))));

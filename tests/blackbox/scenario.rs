@@ -104,7 +104,7 @@ impl Reads {
     fn of(binlog2es: &Binlog2es) -> Self {
         let status = binlog2es.status();
         // An older `TEST_BINARY` does not count the rows that it reads by key.
-        Self { copied: status["rows_copied"].as_u64().unwrap(), by_key: status["rows_reread"].as_u64().unwrap_or(0) }
+        Self { copied: status["rows_copied"].as_u64().unwrap(), by_key: status["rows_reread"].as_u64().unwrap() }
     }
 
     fn plus(self, more: Self) -> Self {

@@ -68,10 +68,7 @@ impl Binder<'_> {
     }
 
     pub fn id_head(&self, target: Target) -> Result<String, Fault> {
-        let mut head = target.id_prefix.to_owned();
-        if target.merged {
-            head.extend([&id::escape_part(&self.layout.name.to_string()), ":"]);
-        }
+        let head = id::id_head(target.id_prefix, target.merged.then_some(&self.layout.name));
         if head.len() > id::MAX_HEAD_BYTES {
             let cause = format!("The ids of {} would start with {} bytes before the key", self.layout.name, head.len());
             return Err(Fault::new(cause, "shorten id_prefix"));

@@ -246,9 +246,14 @@ impl Plan {
         digest_of(&parts.into())
     }
 
+    /// Whether the index depends on the row.
+    pub fn has_dated_index(&self) -> bool {
+        !self.index.is_empty()
+    }
+
     /// Whether the index or the routing depends on the row.
     pub fn moves(&self) -> bool {
-        !self.index.is_empty() || self.routing.is_some()
+        self.has_dated_index() || self.routing.is_some()
     }
 
     pub fn keeps_deleted(&self) -> bool {

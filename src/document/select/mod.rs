@@ -31,20 +31,47 @@ impl Plan {
     /// A statement for the first `limit` rows between two keys, in the order of the key.
     pub fn select_range(&self, from: Bound<&str>, to: Bound<&str>, limit: usize) -> Result<(String, Vec<Value>)> {
         let mut parameters = Vec::new();
-        let mut conditions = Vec::new();
-        for (bound, is_lower) in [(from, true), (to, false)] {
-            let (Bound::Included(key) | Bound::Excluded(key)) = bound else { continue };
-            let values =
-                self.parse_key(key).with_context(|| format!("{key:?} is not a key of {}", self.layout.name))?;
-            conditions.push(self.beyond(&values, is_lower, matches!(bound, Bound::Included(_)), &mut parameters));
-        }
-        let filter = if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) };
+        let filter = self.between(from, to, &mut parameters)?;
         let order = |(column, reversed): (&Column, bool)| {
             format!("{}{}", quote_identifier(&column.name), if reversed { " DESC" } else { "" })
         };
         let order: Vec<_> = self.key_columns().map(order).collect();
         parameters.push(Value::UInt(limit.min(i64::MAX as usize) as u64));
         Ok((format!("{}{filter} ORDER BY {} LIMIT ?", self.select(), order.join(", ")), parameters))
+    }
+
+    /// A statement for the places in `keys` of those that lie between two keys, whether or not they have rows.
+    pub fn select_in_range(&self, keys: &[Key], from: Bound<&str>, to: Bound<&str>) -> Result<Option<String>> {
+        let (mut rows, mut parameters) = (Vec::new(), Vec::new());
+        for (place, values) in keys.iter().enumerate().filter_map(|(place, key)| Some((place, self.parse_key(key)?))) {
+            let mut cells = Vec::new();
+            for ((column, _), value) in self.key_columns().zip(values) {
+                let (cell, value) = match value {
+                    Value::Int(micros) if self.reads_as_epoch(column) => {
+                        ("FROM_UNIXTIME(? * 0.000001)".into(), micros.into())
+                    }
+                    value => (placeholder(column), value),
+                };
+                cells.push(format!("{cell} AS {}", quote_identifier(&column.name)));
+                parameters.push(value);
+            }
+            rows.push(format!("SELECT {place} AS `binlog2es place`, {}", cells.join(", ")));
+        }
+        let filter = self.between(from, to, &mut parameters)?;
+        let statement = format!("SELECT `binlog2es place` FROM ({}) AS `keys`{filter}", rows.join(" UNION ALL "));
+        Ok((!rows.is_empty()).then(|| unprepared::with_literals(&statement, &parameters)))
+    }
+
+    /// A WHERE clause, or nothing.
+    fn between(&self, from: Bound<&str>, to: Bound<&str>, parameters: &mut Vec<Value>) -> Result<String> {
+        let mut conditions = Vec::new();
+        for (bound, is_lower) in [(from, true), (to, false)] {
+            let (Bound::Included(key) | Bound::Excluded(key)) = bound else { continue };
+            let values =
+                self.parse_key(key).with_context(|| format!("{key:?} is not a key of {}", self.layout.name))?;
+            conditions.push(self.beyond(&values, is_lower, matches!(bound, Bound::Included(_)), parameters));
+        }
+        Ok(if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) })
     }
 
     /// A statement for the rows with these keys. A collation may also return a row whose key is spelt otherwise.

@@ -9,17 +9,7 @@ use crate::document::{Kind, Plan};
 impl Plan {
     /// A statement of [`Self::select_range`] or [`Self::select_keys`], with its parameters written in.
     pub fn unprepared(&self, sql: &str, parameters: &[Value]) -> String {
-        let (mut text, mut parameters, mut is_in_name) = (self.select_list(true), parameters.iter(), false);
-        for character in sql.strip_prefix(&self.select()).unwrap_or(sql).chars() {
-            is_in_name ^= character == '`';
-            match (character == '?' && !is_in_name).then(|| parameters.next()).flatten() {
-                // Without an exponent it would be a DECIMAL.
-                Some(Value::Double(number)) => text += &format!("{number:e}"),
-                Some(value) => text += &value.as_sql(false),
-                None => text.push(character),
-            }
-        }
-        text
+        self.select_list(true) + &with_literals(sql.strip_prefix(&self.select()).unwrap_or(sql), parameters)
     }
 
     /// Gives a row of [`Self::unprepared`], which is all text, the types that a prepared statement returns.
@@ -40,4 +30,19 @@ impl Plan {
             typed.into_iter().for_each(|value| row.place(position, value));
         }
     }
+}
+
+/// Puts each parameter in the place of its `?`.
+pub(super) fn with_literals(sql: &str, parameters: &[Value]) -> String {
+    let (mut text, mut parameters, mut is_in_name) = (String::new(), parameters.iter(), false);
+    for character in sql.chars() {
+        is_in_name ^= character == '`';
+        match (character == '?' && !is_in_name).then(|| parameters.next()).flatten() {
+            // Without an exponent it would be a DECIMAL.
+            Some(Value::Double(number)) => text += &format!("{number:e}"),
+            Some(value) => text += &value.as_sql(false),
+            None => text.push(character),
+        }
+    }
+    text
 }

@@ -1,0 +1,1 @@
+//! Drives the engine with a model MySQL and a model index.
