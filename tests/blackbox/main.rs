@@ -1,5 +1,7 @@
 //! The real binary against real servers. It is one test program because linking is slow. See docs/testing.md.
 
+mod all_clear;
+mod cascades;
 mod charsets;
 mod copy;
 mod cut_over;
@@ -21,6 +23,8 @@ mod scenario;
 mod schema;
 mod sessions;
 mod shards;
+mod shared_index;
+mod single_writer;
 mod standby;
 mod time_zones;
 mod tls;
@@ -31,3 +35,4 @@ mod verify;
 mod wait;
 
 use test_support as support;
+mod zone_required;

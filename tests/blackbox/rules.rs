@@ -1,5 +1,8 @@
 //! Each key of `[[rule]]`, through a copy, the binlog, `verify` and `reindex`.
 
+mod dated_mappings;
+mod in_force;
+mod kept_out;
 pub mod many_tables;
 mod placement;
 mod shaping;

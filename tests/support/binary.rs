@@ -210,7 +210,17 @@ impl Binlog2es {
     /// The `wait` command, which must succeed.
     #[track_caller]
     pub fn wait(&self) {
-        self.ok(&["wait", "--timeout", &format!("{}s", self.patience.as_secs() * 3 / 4)]);
+        self.ok(&["wait", "--timeout", &self.wait_timeout()]);
+    }
+
+    /// The same for one table.
+    #[track_caller]
+    pub fn wait_for(&self, table: &str) {
+        self.ok(&["wait", "--timeout", &self.wait_timeout(), "--table", table]);
+    }
+
+    fn wait_timeout(&self) -> String {
+        format!("{}s", self.patience.as_secs() * 3 / 4)
     }
 
     #[track_caller]
