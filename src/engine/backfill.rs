@@ -252,7 +252,8 @@ impl Engine {
     pub(super) fn request_redaction(&mut self, id: ViewId) {
         let view = &mut self.views[id];
         if view.spec.rule.restricts() && self.access == Access::Follow {
-            view.redaction.get_or_insert(self.windows.open());
+            // Whoever waits for the backfill that the new rule has caused must wait for this too.
+            view.redaction.get_or_insert(view.backfill.oldest_window().unwrap_or(self.windows.open()));
             self.save_view(id);
         }
     }

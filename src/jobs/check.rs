@@ -120,7 +120,7 @@ fn warn_of_settings(variables: &Variables, findings: &mut Findings) {
 
 impl Checker<'_> {
     async fn table(&self, table: &TableName, findings: &mut Findings) -> Result<()> {
-        let layout = Arc::new(self.server.layout_without_lock(table).await?.ok_or_else(|| missing_table(table))?);
+        let layout = Arc::new(self.server.present_layout(table).await?.ok_or_else(|| missing_table(table))?);
         let Some(crate::engine::ViewSpec { rule, merged, .. }) = &self.rules.spec(table) else { return Ok(()) };
         for Cascade { parent, .. } in cascades_into(table, &self.cascades) {
             let cause =

@@ -7,6 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Mode;
 use super::takeover::Acquired;
+use crate::document::glob;
 use crate::engine::{Access, Opening, Verdict, ViewId};
 use crate::fault::Fault;
 use crate::schema::{Designer, Look, TableRules};
@@ -62,10 +63,11 @@ pub fn load(
 ) -> Result<(Opening, BTreeMap<String, Prepared>)> {
     let resumes = beginning == Beginning::Checkpoint;
     let mut stored: HashMap<String, ViewRecord> = store.all(VIEW)?.into_iter().collect();
-    // A table that a wildcard matched may have had changes before it was dropped, and its id tells its documents apart.
+    let indices: BTreeMap<String, String> = store.all(INDEX)?.into_iter().collect();
+    // A table that a wildcard matched may have had changes before it was dropped, and its documents may still be there.
     let is_still_needed = |record: &&ViewRecord| {
-        let names_documents = |spec: crate::engine::ViewSpec| spec.merged && record.addressing.is_some();
-        resumes && rules.spec(&record.table).is_some_and(|spec| record.fingerprint.is_some() || names_documents(spec))
+        let has_documents = record.addressing.is_some() && indices.keys().any(|name| glob(&record.index, name));
+        (record.fingerprint.is_some() || has_documents) && rules.spec(&record.table).is_some()
     };
     let earlier = stored.values().filter(is_still_needed).map(|record| record.table.clone());
     let tables: BTreeSet<TableName> = tables.iter().cloned().chain(earlier).collect();
@@ -95,7 +97,7 @@ pub fn load(
     }
     opening.letters = store.all(LETTER)?.into_iter().map(|(_, letter)| letter).collect();
     if resumes {
-        opening.indices = store.all(INDEX)?.into_iter().collect();
+        opening.indices = indices;
         opening.unsafe_commits = store.get(UNSAFE_COMMITS)?.unwrap_or(false);
     }
     Ok((opening, store.get(XA)?.filter(|_| all_known).unwrap_or_default()))

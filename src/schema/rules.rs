@@ -108,7 +108,7 @@ impl TableRules {
     /// Fails if a table that a rule names in full cannot be read.
     pub async fn require_named(&self, server: &Server) -> Result<()> {
         for table in self.named() {
-            ensure!(server.layout_without_lock(&table).await?.is_some(), missing_table(&table));
+            ensure!(server.present_layout(&table).await?.is_some(), missing_table(&table));
         }
         Ok(())
     }

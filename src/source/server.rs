@@ -127,6 +127,14 @@ impl Server {
         Ok(layout)
     }
 
+    /// As [`Self::layout`], which also shows a missing grant, but a locked table does not make it fail.
+    pub async fn present_layout(&self, table: &TableName) -> Result<Option<Layout>> {
+        match self.layout(table).await {
+            Err(error) if is_lock_timeout(&error) => self.layout_without_lock(table).await,
+            found => Ok(found?.0),
+        }
+    }
+
     /// Adds the charsets, which a stored layout leaves out.
     pub async fn revive(&self, layout: &mut Layout) -> Result<()> {
         self.charsets.fill(&mut self.pool.session().await?, layout).await

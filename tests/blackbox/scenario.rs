@@ -152,7 +152,7 @@ pub fn assert_follows(case: &Case, setup: &str, steps: &[Step]) {
 
 fn assert_copy_has_same_bytes(case: &Case, indices: &[&str]) {
     let copy = case.index("copy");
-    case.binlog2es().rule("t", &copy, "").catch_up();
+    case.binlog2es().set("--time-zone", "none").rule("t", &copy, "").catch_up();
     case.assert_equal("t", &copy);
     let sources = |index| case.cluster.hits(index).into_iter().map(|hit| (hit.id, hit.source));
     let copied: BTreeMap<_, _> = sources(&copy).collect();

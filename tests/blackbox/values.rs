@@ -213,7 +213,7 @@ fn no_zone_of_the_server_or_the_process_shows() {
     let case = Case::private(MySqlOptions::default().with(["--default-time-zone=+07:00"]));
     assert_decoded_by(
         &case,
-        case.binlog2es().env("TZ", "PST8"),
+        case.binlog2es().env("TZ", "PST8").set("--time-zone", "none"),
         "CREATE TABLE t (id INT PRIMARY KEY, local DATETIME(3), instant TIMESTAMP(6) NULL)",
         "INSERT INTO t VALUES (1, '2026-12-01 00:00:00.12', '2026-12-01 00:00:00')",
     );

@@ -20,20 +20,23 @@ fn a_truncate_removes_the_older_document_of_a_refused_row() {
 }
 
 #[test]
-fn a_blocked_table_that_outgrows_the_memory_makes_way_and_is_read_again() {
+fn a_blocked_table_that_outgrows_the_memory_makes_way_and_is_read_again_by_key() {
     let ledger = Ledger::new(1);
     ledger.sql("CREATE TABLE other (id INT PRIMARY KEY)");
     let binary = ledger.follow(&["ledger", "other"]).set("--memory", "16MiB");
-    let running = following(&binary);
+    let _running = following(&binary);
+    let copied = binary.status()["rows_copied"].clone();
     let block =
         |on| ledger.cluster.call("PUT", &format!("/{}/_settings", ledger.index), json!({"index.blocks.write": on}));
     block(true);
     (0..12).for_each(|batch| ledger.add(2 + batch * 100..=101 + batch * 100, "REPEAT('x', 10000)"));
     ledger.sql("INSERT INTO other VALUES (1)");
     binary.ok(&["wait", "--timeout", "90s", "--table", "other"]);
-    running.await_log("more than --memory allows");
+    let status = binary.status();
+    assert!(status["stale_keys"].as_u64() > Some(0) && status["queue_bytes"].as_u64() < Some(10 << 20), "{status}");
     block(false);
     ledger.assert_settles(&binary);
+    assert_eq!(binary.status()["rows_copied"], copied, "the whole table was read");
 }
 
 #[test]

@@ -108,6 +108,7 @@ fn a_disk_that_fills_in_mid_run_loses_nothing() {
     let ledger = Ledger::new(20);
     let binary = ledger.binary();
     let disk = Disk::under(&binary);
+    binary.catch_up();
     let mut running = following(&binary);
     disk.fill(0);
     until("binlog2es to find the disk full", || {
