@@ -9,7 +9,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Source;
-use crate::document::{Key, Plan};
+use crate::document::{Key, Plan, Scope};
 use crate::engine::Place;
 use crate::source::server::Selected;
 
@@ -75,12 +75,14 @@ impl Chunks {
         throttle: &Throttle,
         start: &Place,
         plan: &Plan,
+        scope: Option<&Scope>,
     ) -> Result<Option<(Selected, Self)>> {
         let guess = self.bytes / (plan.layout().estimated_row_bytes as usize + 1024);
         let rows = self.rows.unwrap_or(guess).clamp(1, throttle.most_rows.get() as usize);
         let [from, to] = [&self.from, &self.to].map(|bound| bound.as_ref().map(Key::as_str));
         source.until_visible(start).await?;
-        let Some(chunk) = source.select(start, plan, plan.select_range(from, to, rows)?, 2 * self.bytes).await? else {
+        let Some(chunk) = source.select(start, plan, plan.select_range(from, to, scope, rows)?, 2 * self.bytes).await?
+        else {
             return Ok(None);
         };
         let next = Self {

@@ -7,7 +7,7 @@ use crate::engine::{Engine, KeyRead, SpaceId};
 use crate::fault::Side;
 use crate::source::server::is_lock_timeout;
 
-pub(super) const KEYS_IN_A_STATEMENT: usize = 1000;
+pub const KEYS_IN_A_STATEMENT: usize = 1000;
 const MOST_KEYS: usize = 8 * KEYS_IN_A_STATEMENT;
 /// Before the size of a row is known.
 const FIRST_KEYS: usize = 40;
@@ -45,7 +45,7 @@ async fn read_space(source: Source, turns: std::sync::Arc<tokio::sync::Semaphore
 }
 
 /// Returns how many keys the next read should have.
-async fn read_keys(source: &Source, read: KeyRead) -> Result<Option<usize>> {
+pub(super) async fn read_keys(source: &Source, read: KeyRead) -> Result<Option<usize>> {
     let (start, most_bytes) = (&read.read.start, READ_BYTES.min(source.engine.budget().chunk));
     source.until_visible(start).await?;
     let (mut found, mut bytes, mut complete, mut head) = (Vec::new(), 0, true, None);

@@ -5,13 +5,13 @@ use foldhash::HashMap;
 
 use super::Source;
 use super::keys::KEYS_IN_A_STATEMENT;
-use crate::document::{self, Change, Key, Place};
+use crate::document::{Change, Key, Place};
 use crate::engine::{Owner, Owners, SchemaState, ViewId};
 use crate::sink::search::Hit;
 
 /// The rows that some documents' ids name, by id.
 #[derive(Default)]
-pub struct Rows(HashMap<String, Vec<(ViewId, Belongs)>>);
+pub struct FoundRows(HashMap<String, Vec<(ViewId, Belongs)>>);
 
 /// Where a row's document belongs.
 enum Belongs {
@@ -22,7 +22,7 @@ enum Belongs {
     Unknown,
 }
 
-impl Rows {
+impl FoundRows {
     /// Whether the document must go from the index that readers call `index`.
     ///
     /// An archive loses only what a row that still exists has left behind.
@@ -56,18 +56,21 @@ impl Rows {
 }
 
 /// An id that is a hash does not give its key, so no row is found for it.
-pub async fn find_rows<'a>(source: &Source, owners: &Owners, hits: impl IntoIterator<Item = &'a Hit>) -> Result<Rows> {
+pub async fn find_rows<'a>(
+    source: &Source,
+    owners: &Owners,
+    hits: impl IntoIterator<Item = &'a Hit>,
+) -> Result<FoundRows> {
     let mut questions = HashMap::<ViewId, (&Owner, Vec<&str>)>::default();
     for hit in hits {
         for owner in owners.of(&hit.id).unwrap_or_default() {
             questions.entry(owner.view).or_insert((owner, Vec::new())).1.push(&hit.id);
         }
     }
-    let mut rows = Rows::default();
+    let mut rows = FoundRows::default();
     for (owner, ids) in questions.into_values() {
         let Some(plan) = &owner.plan else { continue };
-        let key_of = |id| if let document::Owner::Key(key) = plan.key_of(id) { Some(key) } else { None };
-        let keys: Vec<Key> = ids.into_iter().filter_map(key_of).collect();
+        let keys: Vec<Key> = ids.into_iter().filter_map(|id| plan.key_of(id).into_key()).collect();
         let (mut rest, mut at_once) = (keys.as_slice(), KEYS_IN_A_STATEMENT);
         while !rest.is_empty() {
             let (some, later) = rest.split_at(at_once.min(rest.len()));

@@ -5,13 +5,15 @@ mod cleanup;
 mod keys;
 mod lookup;
 mod redaction;
+mod scope;
 mod source;
 mod tables;
 
 pub use chunks::{Chunks, Throttle};
-pub use keys::keep_keys_read;
+pub use keys::{KEYS_IN_A_STATEMENT, keep_keys_read};
 pub use lookup::find_rows;
 pub use redaction::keep_redacted;
+pub use scope::{Page, Rows, Search, document_of, expedite};
 pub use source::Source;
 pub use tables::Backfiller;
 

@@ -88,7 +88,7 @@ impl Backfiller {
             self.source.reach_head().await?;
             let (read, plans) = engine.begin_read(&[view]);
             let Some(plan) = plans.get(&view) else { break };
-            let chunk = chunks.read(&self.source, &self.throttle, &read.start, plan).await;
+            let chunk = chunks.read(&self.source, &self.throttle, &read.start, plan, None).await;
             // The usual causes are DDL and a grant that was taken away. A new look at the table says which.
             if chunk.as_ref().is_err_and(|error| !is_lock_timeout(error)) {
                 engine.recheck(view);

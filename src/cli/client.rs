@@ -58,7 +58,7 @@ pub fn in_use(settings: &Settings) -> Fault {
 }
 
 pub async fn submit(settings: &Arc<Settings>, order: &Order) -> Result<Outcome> {
-    if let Job::Wait { timeout } = order.job {
+    if let Job::Wait { timeout, .. } = order.job {
         // The process answers in time itself, unless it is frozen.
         let answer = control::order(running_process(settings).await?, order);
         let answer = tokio::time::timeout(timeout.saturating_add(Duration::from_secs(1)), answer).await;

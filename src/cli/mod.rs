@@ -13,8 +13,10 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::backfill::Rows;
 use crate::config::{Options, Settings, without_secrets};
-use crate::fault::describe;
+use crate::document::Scope;
+use crate::fault::{Fault, describe};
 use crate::jobs::{self, Job, Order, Outcome, ReindexOptions, VerifyOptions};
 use crate::schema::GivenRules;
 use crate::source::position::Start;
@@ -62,6 +64,9 @@ enum Command {
         /// Exit 1 after this long
         #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
         timeout: Duration,
+        /// Wait only for the rows and documents that meet this SQL condition. It needs one --table
+        #[arg(long = "where", value_name = "CONDITION")]
+        condition: Option<String>,
     },
     /// List missing, differing and extra documents
     Verify {
@@ -148,8 +153,14 @@ async fn dispatch(command: Command, settings: Arc<Settings>) -> Result<Outcome> 
         }
         Command::Check | Command::Completions { .. } | Command::Man => return check(&settings).await,
         Command::Replay { from } => (from.parse::<Start>().map(|_| Job::Replay { from })?, false),
-        Command::Wait { timeout } => (Job::Wait { timeout }, false),
-        Command::Verify { options, yes } => (Job::Verify(options), yes),
+        Command::Wait { timeout, condition } => {
+            check_condition(condition.as_deref(), &settings)?;
+            (Job::Wait { timeout, rows: condition.map(Rows::Where) }, false)
+        }
+        Command::Verify { options, yes } => {
+            check_condition(options.condition.as_deref(), &settings)?;
+            (Job::Verify(options), yes)
+        }
         Command::Reindex { options, yes } => (Job::Reindex(options), yes),
         Command::Status { json } => (Job::Status { json }, false),
         Command::DeadLetters(Letters::List { json }) => (Job::ListLetters { json }, false),
@@ -163,6 +174,13 @@ async fn dispatch(command: Command, settings: Arc<Settings>) -> Result<Outcome> 
             outcome => return Ok(outcome),
         }
     }
+}
+
+fn check_condition(condition: Option<&str>, settings: &Settings) -> Result<(), Fault> {
+    if condition.is_some() && settings.tables.len() != 1 {
+        return Err(Fault::new("--where is about the rows of one table", "name that table with one --table"));
+    }
+    condition.map_or(Ok(()), Scope::check)
 }
 
 async fn check(settings: &Settings) -> Result<Outcome> {

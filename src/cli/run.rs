@@ -11,11 +11,12 @@ use tokio::sync::watch;
 
 use super::client::{Holder, find_holder, in_use};
 use super::{control, terminal};
+use crate::backfill::Rows;
 use crate::config::Settings;
 use crate::fault::{Fault, Side};
 use crate::jobs::{self, Job, Order, Outcome, Report, letters};
 use crate::monitor::Monitor;
-use crate::observe::{self, Observer, Role, Sample, Status, Waited};
+use crate::observe::{self, Observer, Role, Sample, Status, WaitRequest, Waited};
 use crate::runtime::{Mode, Pipeline, Running, stored_sample};
 use crate::schema::GivenRules;
 use crate::sink::lease::Lost;
@@ -127,7 +128,10 @@ impl Front {
                 .map_err(|error| Fault::new(format!("cannot listen on {address}: {error}"), "give another --http"))?;
             tracing::info!("the status page is at http://{}/", listener.local_addr()?);
             let waiting = front.clone();
-            let waiter = move |tables: Vec<String>, timeout| waiting.clone().wait(tables, timeout).boxed();
+            let waiter = move |WaitRequest { tables, ids, timeout }| {
+                let rows = (!ids.is_empty()).then_some(Rows::Ids(ids));
+                waiting.clone().wait(tables, rows, timeout).boxed()
+            };
             tokio::spawn(observe::serve(listener, front.observer.clone(), Arc::new(waiter)));
         }
         tokio::spawn(front.observer.clone().watch());
@@ -159,7 +163,7 @@ impl Front {
                 };
                 letters::list(all, &order.tables, json, &report).await
             }
-            Job::Wait { timeout } => jobs::outcome_of_wait(self.wait(order.tables, timeout).await),
+            Job::Wait { timeout, rows } => jobs::outcome_of_wait(self.wait(order.tables, rows, timeout).await),
             _ => {
                 if !matches!(order.job, Job::DropLetters) {
                     order.rules.require_same(&self.rules)?;
@@ -176,10 +180,10 @@ impl Front {
     }
 
     /// A standby may take over within the time.
-    async fn wait(mut self, tables: Vec<String>, timeout: Duration) -> Waited {
+    async fn wait(mut self, tables: Vec<String>, rows: Option<Rows>, timeout: Duration) -> Waited {
         let searchable = async {
             match self.phase.wait_for(|phase| matches!(phase, Phase::Active(_))).await.map(|phase| phase.clone()) {
-                Ok(Phase::Active(pipeline)) => jobs::wait(&pipeline, &tables).await,
+                Ok(Phase::Active(pipeline)) => jobs::wait(&pipeline, &tables, rows.as_ref()).await,
                 _ => Waited::Unavailable("the process is stopping".into()),
             }
         };

@@ -32,5 +32,6 @@ pub use plan::id::{Owner, id_head};
 pub use plan::{Plan, Target};
 pub use rule::Rule;
 pub use rule::index_name::{check_index_name, glob, overlap};
+pub use select::scope::Scope;
 pub use value::charset::{Charset, CodeTable};
 pub use value::text::write_escaped;

@@ -69,6 +69,11 @@ impl Backfill {
         self.merged().map(|request| request.first)
     }
 
+    /// The window of the newest cause of the backfill that has yet to begin.
+    pub fn newest_request(&self) -> Option<Window> {
+        self.pending().map(|request| request.last)
+    }
+
     pub fn lag_since(&self) -> Option<Instant> {
         self.merged()?.lag_since
     }

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::document::{Change, Plan};
+use crate::document::{Change, Key, Plan};
 use crate::fault::Fault;
 use crate::source::gtid::Gtid;
 use crate::source::position::Point;
@@ -88,6 +88,15 @@ impl Handle {
         fn touched(read: &Read) -> Option<Touched>;
         fn begin_key_read(space: SpaceId, most: usize) -> Option<KeyRead>;
         fn admit_keys(read: KeyRead, found: Vec<(ViewId, Change)>, complete: bool);
+    }
+
+    // Scopes
+    commands! {
+        fn cut() -> Window;
+        fn await_overtaken(view: ViewId, window: Window, paused: Paused) -> Awaited;
+        fn await_documents(view: ViewId, documents: &[Document], awaited: &mut Awaited);
+        fn refused_among(view: ViewId, documents: &[Document]) -> Vec<Key>;
+        fn fate(view: ViewId, index: Option<&str>, key: &str) -> Fate;
     }
 
     // Backfills
@@ -181,14 +190,18 @@ impl Handle {
 
     /// Waits until the views have written all that has been taken in, unless they are paused. Returns its window.
     pub async fn drain(&self, which: impl Which) -> Result<Window> {
-        let window = self.apply(Engine::cut);
+        let window = self.cut();
         self.until(|engine| engine.is_drained(which, window).then_some(window)).await
     }
 
     /// As [`Self::drain`], and also for the backfills that were asked for so far.
     pub async fn catch_up(&self, which: impl Which, paused: Paused) -> Result<()> {
-        let window = self.apply(Engine::cut);
+        let window = self.cut();
         self.until(|engine| engine.is_caught_up(which, window, paused).then_some(())).await
+    }
+
+    pub async fn expedite(&self, awaited: &mut Awaited) -> Result<Step> {
+        self.retry_on(&self.0.waiters, |engine| engine.expedite(awaited)).await
     }
 
     /// Stops the views' writes, and waits for those in flight.

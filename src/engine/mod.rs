@@ -15,6 +15,7 @@
 mod backfill;
 mod checkpoint;
 mod delivery;
+mod expedite;
 mod flows;
 mod handle;
 mod key_map;
@@ -46,6 +47,7 @@ use crate::observe::Counts;
 use crate::source::position::Position;
 use crate::state::{DeadLetter, Horizon, Update, ViewRecord};
 pub use delivery::{Batch, Group, Lines, Outcome, Outcomes, Ready};
+pub use expedite::{Awaited, Document, Fate, Step};
 pub use handle::Handle;
 pub use memory::Budget;
 pub use ownership::{Judgement, Owner, Owners};

@@ -15,6 +15,12 @@ pub enum Paused {
     Skip,
 }
 
+impl Paused {
+    pub(super) fn gives_up_on(self, space: &Space) -> bool {
+        space.is_refusing() || (self == Self::Skip && space.pause.is_some())
+    }
+}
+
 /// The engine's figures at one moment.
 pub struct Snapshot {
     pub counts: Counts,
@@ -43,7 +49,7 @@ impl Engine {
 
     /// Whether the chosen views' indices have all that was taken in up to that window, as far as they can take it.
     pub fn is_caught_up(&self, which: impl Fn(&View) -> bool, window: Window, paused: Paused) -> bool {
-        let gives_up = |space: &Space| space.is_refusing() || (paused == Paused::Skip && space.pause.is_some());
+        let gives_up = |space: &Space| paused.gives_up_on(space);
         let is_due = |cause: Option<Window>| cause.is_some_and(|cause| cause <= window);
         let is_done = |view: &View| {
             let is_stuck = self.spaces.of(view).any(gives_up);

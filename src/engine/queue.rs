@@ -6,7 +6,7 @@
 //! A write that supersedes another takes on the older window. A write that comes while its document is in flight keeps
 //! its own, so a document that changes without pause cannot hold the checkpoint.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
@@ -15,6 +15,7 @@ use slab::Slab;
 
 use super::Write;
 use super::windows::{Debts, Window};
+use crate::document::Key;
 
 /// Writes wait in three lines, so that none of the three kinds has to wait for all of another.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,6 +37,8 @@ pub struct Queue {
     debts: Debts,
     bytes: usize,
     in_flight: usize,
+    /// The slots whose write in flight is out of date, each with that write's window.
+    overtaken: BTreeMap<u32, Window>,
 }
 
 /// The writes of one line that can be handed out.
@@ -109,6 +112,33 @@ impl Queue {
         self.find(key).is_some_and(|slot| self.entries[slot as usize].state != State::InFlight)
     }
 
+    /// The window of the oldest change that the document lacks.
+    pub fn window_of(&self, key: &str) -> Option<Window> {
+        let slot = self.find(key)?;
+        let entry = &self.entries[slot as usize];
+        let waiting = (entry.state != State::InFlight).then_some(entry.window);
+        Some(self.overtaken.get(&slot).copied().into_iter().chain(waiting).min().unwrap_or(entry.window))
+    }
+
+    /// The documents that have changed since their write in flight was taken.
+    pub fn overtaken(&self) -> impl Iterator<Item = &Key> {
+        self.overtaken.keys().map(|&slot| &self.entries[slot as usize].write.key)
+    }
+
+    /// Moves the document's waiting write to the back of the line. False if it has none, or that is its line already.
+    pub fn move_to(&mut self, line: Line, key: &str) -> bool {
+        let Some(slot) = self.find(key).filter(|&slot| self.entries[slot as usize].line != line) else { return false };
+        let is_waiting = self.discount_waiting(slot);
+        if is_waiting {
+            self.entries[slot as usize].line = line;
+            self.count_waiting(slot);
+        }
+        if self.entries[slot as usize].state == State::Ready {
+            self.line_up(slot);
+        }
+        is_waiting
+    }
+
     /// Returns whether it superseded a waiting write.
     pub fn push(&mut self, mut write: Write, mut window: Window, mut line: Line) -> bool {
         let Some(slot) = self.find(&write.key) else {
@@ -120,6 +150,7 @@ impl Queue {
             self.line_up(slot);
             return false;
         };
+        self.note_change(slot);
         let supersedes = self.discount_waiting(slot);
         let entry = &mut self.entries[slot as usize];
         if supersedes {
@@ -139,7 +170,9 @@ impl Queue {
 
     /// Takes back the document's waiting write.
     pub fn withdraw(&mut self, key: &str) -> Option<(Write, Window)> {
-        self.withdraw_slot(self.find(key)?)
+        let slot = self.find(key)?;
+        self.note_change(slot);
+        self.withdraw_slot(slot)
     }
 
     pub fn withdraw_all(&mut self, mut visit: impl FnMut(Write, Window)) {
@@ -165,6 +198,7 @@ impl Queue {
     /// The write needs no further attempt.
     pub fn settle(&mut self, taken: &Taken) {
         self.debts.pay(taken.window);
+        self.overtaken.remove(&taken.slot);
         (self.bytes, self.in_flight) = (self.bytes - taken.write.weight(), self.in_flight - 1);
         if self.discount_waiting(taken.slot) {
             self.entries[taken.slot as usize].state = State::Ready;
@@ -185,6 +219,13 @@ impl Queue {
         self.lines[line as usize].slots.rotate_right(first.into());
         if let Some((write, window)) = newer {
             self.push(write, window, newer_line);
+        }
+    }
+
+    fn note_change(&mut self, slot: u32) {
+        let entry = &self.entries[slot as usize];
+        if entry.state == State::InFlight {
+            self.overtaken.entry(slot).or_insert(entry.window);
         }
     }
 

@@ -17,6 +17,7 @@ use slotmap::SlotMap;
 use super::key_map::KeyMap;
 use super::queue::Line;
 use super::space::Space;
+use super::stale::StaleKeys;
 use super::{Engine, Owner, Place, SchemaState, SpaceId, Transaction, ViewId, Window, Write};
 use crate::document::{Change, Key, Plan};
 use crate::state::{BackfillProgress, Cleanup};
@@ -170,14 +171,22 @@ impl Engine {
 
     /// Step 1, for up to `most` stale keys. None if there is nothing to read now.
     pub fn begin_key_read(&mut self, space: SpaceId, most: usize) -> Option<KeyRead> {
+        let open_window = self.windows.open();
+        self.read_keys(space, |stale| stale.next(most, open_window))
+    }
+
+    pub(super) fn read_keys(
+        &mut self,
+        space: SpaceId,
+        choose: impl FnOnce(&mut StaleKeys) -> Vec<Key>,
+    ) -> Option<KeyRead> {
         let views = self.spaces.get(space).filter(|space| self.can_read_keys(space))?.views.clone();
         if views.iter().all(|&view| self.views[view].verified_plan().is_none()) {
             // Each of them has asked for a backfill, for when it can be read again.
             self.discard(space);
             return None;
         }
-        let open_window = self.windows.open();
-        let keys = self.spaces.update(space, |space| space.stale.next(most, open_window));
+        let keys = self.spaces.update(space, |space| choose(&mut space.stale));
         let tables = views.iter().map(|&view| Owner::new(&self.views[view])).collect();
         Some(KeyRead { read: self.begin_read(&views[..1]).0, keys, tables, space })
     }

@@ -48,7 +48,11 @@ impl StaleKeys {
     }
 
     pub fn contains(&self, key: &str) -> bool {
-        self.len() > 0 && self.keys.get(key).is_some()
+        self.window_of(key).is_some()
+    }
+
+    pub fn window_of(&self, key: &str) -> Option<Window> {
+        self.keys.get(key).map(|mark| mark.window)
     }
 
     /// Returns whether the key was stale already.

@@ -25,6 +25,29 @@ pub struct Difference {
     pub index: String,
     pub id: String,
     pub fields: Vec<String>,
+    /// Only under `--values`.
+    #[serde(flatten)]
+    pub values: Option<Values>,
+}
+
+/// Both sides of the fields that differ. A field that the row lacks is left out, since a rule may keep it out.
+#[derive(Default, Serialize)]
+pub struct Values {
+    row: BTreeMap<String, Box<RawValue>>,
+    document: BTreeMap<String, Box<RawValue>>,
+    /// `queued` or `dead letter`, if the row is one of these.
+    pub pending: Option<&'static str>,
+}
+
+impl Values {
+    /// With no document, all of the row is shown.
+    pub fn new(row: &[u8], document: Option<&[u8]>, fields: &[String]) -> Self {
+        let members = |json| serde_json::from_slice::<BTreeMap<String, Box<RawValue>>>(json).unwrap_or_default();
+        let (mut row, mut stored) = (members(row), document.map(members).unwrap_or_default());
+        row.retain(|field, _| document.is_none() || fields.contains(field));
+        stored.retain(|field, _| row.contains_key(field));
+        Self { row, document: stored, pending: None }
+    }
 }
 
 impl std::fmt::Display for Difference {
@@ -32,7 +55,16 @@ impl std::fmt::Display for Difference {
         let kind = format!("{:?}", self.kind).to_lowercase();
         let id: String =
             self.id.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect();
-        write!(f, "{}", format!("{kind} {} {id} {}", self.table, self.fields.join(",")).trim_end())
+        write!(f, "{}", format!("{kind} {} {id} {}", self.table, self.fields.join(",")).trim_end())?;
+        let Some(Values { row, document, pending }) = &self.values else { return Ok(()) };
+        pending.iter().try_for_each(|pending| write!(f, " ({pending})"))?;
+        for (field, value) in row {
+            // Another writer's JSON may hold line breaks between its tokens.
+            let stored =
+                document.get(field).map_or("nothing".into(), |stored| stored.get().replace(char::is_control, " "));
+            write!(f, "\n  {}: the row has {value}, the document has {stored}", field.escape_debug())?;
+        }
+        Ok(())
     }
 }
 

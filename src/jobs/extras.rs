@@ -7,15 +7,15 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 
-use super::difference::{Difference, Kind};
+use super::difference::{Difference, Kind, Values};
 use super::verify::Comparison;
 use crate::backfill::find_rows;
 use crate::deliver::{Edit, ViewIndex};
-use crate::document;
+use crate::document::Key;
 use crate::engine::{Owner, Owners, SchemaState, Touched, ViewId};
 use crate::fault::{Fault, Side};
 use crate::sink::policy::HIGHEST_VERSION;
-use crate::sink::search::{self, Hit, Scan};
+use crate::sink::search::{self, Hit};
 
 /// The search for extras in one index.
 pub struct Extras<'a> {
@@ -31,8 +31,7 @@ pub struct Extras<'a> {
 impl Extras<'_> {
     /// Returns the number of extras, and of all documents that these views may own.
     pub async fn find(&self) -> Result<(u64, u64)> {
-        let (pipeline, mut extra, mut ours) = (self.comparison.pipeline, 0, 0);
-        let mut scan = Scan::new(&pipeline.indices.cluster, &self.index.index.name);
+        let (mut scan, mut extra, mut ours) = (self.comparison.scan(self.index, self.views).await?, 0, 0);
         while let Some(mut hits) = scan.next().await? {
             let owners = self.owners();
             // The documents of a table that is gone are everybody's business, so they count when no table is left out.
@@ -81,7 +80,7 @@ impl Extras<'_> {
 
     /// Only MySQL compares keys, since their order depends on a collation.
     async fn keep_in_range(&self, owners: &Owners, hits: &mut Vec<Hit>) -> Result<()> {
-        if !self.comparison.is_partial() {
+        if !self.comparison.has_range() {
             return Ok(());
         }
         let mut in_range = HashSet::new();
@@ -134,9 +133,12 @@ impl Extras<'_> {
 
         for hit in &extras {
             let of = owners.of(&hit.id).unwrap_or_default();
-            let table = of.iter().find(|owner| self.judges(owner)).map_or("-".into(), |owner| owner.table.to_string());
+            let owner = of.iter().find(|owner| self.judges(owner));
+            let table = owner.map_or("-".into(), |owner| owner.table.to_string());
+            let key = owner.and_then(|owner| Some((owner.view, key_of(owner, hit)?)));
+            let values = key.and_then(|(view, key)| comparison.values(view, &self.index.name, &key, Values::default));
             let (index, id) = (self.index.name.clone(), hit.id.clone());
-            comparison.found(Difference { kind: Kind::Extra, table, index, id, fields: Vec::new() }).await?;
+            comparison.found(Difference { kind: Kind::Extra, table, index, id, fields: Vec::new(), values }).await?;
         }
         let count = extras.len() as u64;
         if let Some(version) = version {
@@ -160,6 +162,6 @@ impl Extras<'_> {
     }
 }
 
-fn key_of(owner: &Owner, hit: &Hit) -> Option<document::Key> {
-    if let document::Owner::Key(key) = owner.plan.as_ref()?.key_of(&hit.id) { Some(key) } else { None }
+fn key_of(owner: &Owner, hit: &Hit) -> Option<Key> {
+    owner.plan.as_ref()?.key_of(&hit.id).into_key()
 }

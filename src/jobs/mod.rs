@@ -16,6 +16,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use crate::backfill::Rows;
 use crate::engine::{View, Which};
 use crate::fault::{Fault, describe};
 use crate::observe::Waited;
@@ -27,12 +28,22 @@ pub use verify::VerifyOptions;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Job {
-    Replay { from: String },
-    Wait { timeout: Duration },
+    Replay {
+        from: String,
+    },
+    Wait {
+        timeout: Duration,
+        #[serde(default)]
+        rows: Option<Rows>,
+    },
     Verify(VerifyOptions),
     Reindex(ReindexOptions),
-    Status { json: bool },
-    ListLetters { json: bool },
+    Status {
+        json: bool,
+    },
+    ListLetters {
+        json: bool,
+    },
     RetryLetters,
     DropLetters,
 }
@@ -103,9 +114,13 @@ pub async fn catch_up(pipeline: &Pipeline, report: &Report) -> Result<Outcome> {
     Ok(unless_letters(letters))
 }
 
-pub async fn wait(pipeline: &Pipeline, tables: &[String]) -> Waited {
+pub async fn wait(pipeline: &Pipeline, tables: &[String], rows: Option<&Rows>) -> Waited {
     // A wildcard's newest table may still be on its way through the log.
-    let searchable = pipeline.barrier.make_searchable(|view| is_chosen(pipeline, tables, view)).await;
+    let chosen = |view: &View| is_chosen(pipeline, tables, view);
+    let searchable = match rows {
+        Some(rows) => pipeline.barrier.make_rows_searchable(chosen, rows).await,
+        None => pipeline.barrier.make_searchable(chosen).await,
+    };
     match (unknown_table(pipeline, tables), searchable) {
         (Some(name), _) => Waited::UnknownTable(name.clone()),
         (None, Ok(0)) => Waited::Searchable,

@@ -13,15 +13,16 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::difference::{Difference, Kind, differing_fields};
+use super::difference::{Difference, Kind, Values, differing_fields};
 use super::extras::Extras;
 use super::{Outcome, Report, is_mass_deletion, patterns_of, progress, unless_letters};
-use crate::backfill::Chunks;
-use crate::document::{Change, Key, Owner, Place, Plan, Row};
-use crate::engine::{Paused, Read, SchemaState, View, ViewId, Which};
+use crate::backfill::{Chunks, KEYS_IN_A_STATEMENT, Rows, document_of, expedite};
+use crate::deliver::ViewIndex;
+use crate::document::{Change, Key, Owner, Place, Plan, Row, Scope};
+use crate::engine::{Fate, Paused, Read, SchemaState, View, ViewId, Which};
 use crate::fault::{Fault, Side};
 use crate::runtime::Pipeline;
-use crate::sink::search::{self, Lookup};
+use crate::sink::search::{self, Lookup, Scan};
 
 const CHUNK_BYTES: usize = 2 << 20;
 const FETCHES_AT_ONCE: usize = 2;
@@ -43,6 +44,14 @@ pub struct VerifyOptions {
     /// End with this key
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     pub to_key: Option<String>,
+    /// Compare only the rows and documents that meet this SQL condition. It needs one --table
+    #[arg(long = "where", value_name = "CONDITION")]
+    #[serde(default)]
+    pub condition: Option<String>,
+    /// Show both sides of each difference, and whether the row is queued or a dead letter
+    #[arg(long)]
+    #[serde(default)]
+    pub values: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -92,7 +101,10 @@ pub async fn verify(
         Some(what) if !consent => Outcome::NeedsConsent(format!("{what}, so nothing was mended")),
         _ => {
             tally.mended = Comparison::new(pipeline, options, true, report).run(chosen).await?.differences();
-            unless_letters(pipeline.barrier.make_searchable(chosen).await?)
+            unless_letters(match options.condition.clone() {
+                Some(condition) => pipeline.barrier.make_rows_searchable(chosen, &Rows::Where(condition)).await?,
+                None => pipeline.barrier.make_searchable(chosen).await?,
+            })
         }
     };
     let Tally { rows, missing, differing, extra, mended, .. } = tally;
@@ -108,7 +120,10 @@ impl<'a> Comparison<'a> {
 
     pub async fn run(self, chosen: impl Which) -> Result<Tally> {
         let (pipeline, engine) = (self.pipeline, &self.pipeline.engine);
-        progress::of_writes(pipeline, self.report, pipeline.barrier.catch_up(chosen, Paused::Skip)).await?;
+        // A scope does not wait for a backlog of other rows.
+        let is_waited_for =
+            |view: &View| chosen(view) && (self.options.condition.is_none() || view.verified_plan().is_none());
+        progress::of_writes(pipeline, self.report, pipeline.barrier.catch_up(is_waited_for, Paused::Skip)).await?;
         let estimate =
             |view: &View| view.verified_plan().filter(|_| chosen(view)).map(|plan| plan.layout().estimated_rows);
         let total = engine.views(estimate).into_iter().sum();
@@ -120,9 +135,31 @@ impl<'a> Comparison<'a> {
         Ok(self.tally.into_inner())
     }
 
-    /// Whether only a range of keys is compared.
-    pub fn is_partial(&self) -> bool {
+    pub fn has_range(&self) -> bool {
         self.options.from_key.is_some() || self.options.to_key.is_some()
+    }
+
+    /// Whether some rows are left out.
+    pub fn is_partial(&self) -> bool {
+        self.has_range() || self.options.condition.is_some()
+    }
+
+    fn scope(&self, plan: &Plan) -> Result<Option<Scope>, Fault> {
+        self.options.condition.as_deref().map(|condition| plan.scope(condition)).transpose()
+    }
+
+    /// The documents of the index that the comparison covers, and maybe more.
+    pub async fn scan(&self, index: &ViewIndex, views: &[ViewId]) -> Result<Scan<'a>> {
+        let Pipeline { engine, indices, .. } = self.pipeline;
+        let mut queries = Vec::new();
+        for plan in
+            engine.views(|view| view.design().filter(|_| views.contains(&view.id())).map(|design| design.plan.clone()))
+        {
+            let query = self.scope(&plan)?.map(|scope| plan.query_for(&scope, &index.name, &index.index.mappings));
+            queries.extend(query.filter(|query| !queries.contains(query)));
+        }
+        search::refresh(&indices.cluster, std::slice::from_ref(&index.index.name)).await?;
+        Ok(Scan::matching(&indices.cluster, &index.index.name, serde_json::json!({ "bool": { "should": queries } })))
     }
 
     pub fn range(&self) -> (Bound<Key>, Bound<Key>) {
@@ -153,7 +190,11 @@ impl<'a> Comparison<'a> {
         let shares_ids =
             engine.views(|view| (views.contains(&view.id()) && !view.spec().merged).then_some(())).len() > 1;
         // If nothing has changed and every document is some row's, there is none to look for.
-        if documents == found.iter().sum::<u64>() && activity() == before && !shares_ids {
+        if documents == found.iter().sum::<u64>()
+            && activity() == before
+            && !shares_ids
+            && self.options.condition.is_none()
+        {
             return Ok(());
         }
         let (is_live, mut extra, mut ours) = (engine.view(first, View::is_live).unwrap_or_default(), 0, 0);
@@ -161,6 +202,8 @@ impl<'a> Comparison<'a> {
             let found = Extras { comparison: self, index, is_live, views: &views, began }.find().await?;
             (extra, ours) = (extra + found.0, ours + found.1);
         }
+        // A few rows can well be all of a scope.
+        let ours = if self.is_partial() { documents } else { ours };
         if is_mass_deletion(extra, ours) {
             self.tally.lock().mass_deletion =
                 Some(format!("{extra} of the {ours} documents in {pattern} would be deleted"));
@@ -182,7 +225,7 @@ impl<'a> Comparison<'a> {
                 if is_gone.context("a reindex has replaced the index")? { break } else { continue }
             };
             let turn = throttle.turn().await?;
-            let chunk = chunks.read(source, throttle, &read.start, plan).await;
+            let chunk = chunks.read(source, throttle, &read.start, plan, self.scope(plan)?.as_ref()).await;
             let Some((chunk, next)) = chunk.with_context(|| format!("cannot read {}", plan.layout().name))? else {
                 continue;
             };
@@ -192,7 +235,74 @@ impl<'a> Comparison<'a> {
                 (chunks, found, attempt) = (next, found + present, 0);
             }
         }
+        if self.options.condition.is_some() {
+            self.rows_that_left_the_scope(view).await?;
+        }
         Ok(found)
+    }
+
+    /// Compares the rows that do not meet the condition while their documents do.
+    async fn rows_that_left_the_scope(&self, view: ViewId) -> Result<()> {
+        let Pipeline { source, engine, indices, .. } = self.pipeline;
+        let (from, to) = self.range();
+        let (from, to) = (from.as_ref().map(Key::as_str), to.as_ref().map(Key::as_str));
+        for index in indices.list(view).await? {
+            let mut scan = self.scan(&index, &[view]).await?;
+            while let Some(hits) = scan.next().await? {
+                let (mut rest, mut at_once, mut attempt) = (hits.as_slice(), KEYS_IN_A_STATEMENT, 0);
+                while !rest.is_empty() {
+                    let (read, plans) = self.begin_read(&[view], attempt).await?;
+                    let Some((plan, scope)) =
+                        plans.get(&view).and_then(|plan| Some((plan, self.scope(plan).transpose()?)))
+                    else {
+                        return Ok(());
+                    };
+                    let (some, later) = rest.split_at(at_once.min(rest.len()));
+                    let mut keys: Vec<Key> = some.iter().filter_map(|hit| plan.key_of(&hit.id).into_key()).collect();
+                    if self.has_range() {
+                        keys = source.server.keys_in_range(plan, &keys, from, to).await?;
+                    }
+                    let Some(query) = plan.select_keys_outside(&keys, &scope?) else {
+                        rest = later;
+                        continue;
+                    };
+                    source.until_visible(&read.start).await?;
+                    match source.select(&read.start, plan, query, engine.budget().chunk).await? {
+                        Some(rows) if !rows.whole && some.len() > 1 => at_once = some.len() / 2,
+                        Some(rows) => match self.chunk(read, view, plan, rows.changes).await? {
+                            Some(_) => (rest, attempt) = (later, 0),
+                            None => attempt += 1,
+                        },
+                        None => attempt += 1,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the rows' documents have all that the stream has taken in, unless their index is paused.
+    async fn settle(&self, view: ViewId, rows: &[Change]) -> Result<()> {
+        let Pipeline { engine, source, .. } = self.pipeline;
+        if self.options.condition.is_none() {
+            return engine.drain(|other| other.id() == view).await.map(drop);
+        }
+        let mut awaited = engine.await_overtaken(view, engine.cut(), Paused::Skip);
+        engine.await_documents(view, &Vec::from_iter(rows.iter().map(document_of)), &mut awaited);
+        expedite(source, awaited).await
+    }
+
+    /// For `--values`.
+    pub fn values(&self, view: ViewId, index: &str, key: &str, values: impl FnOnce() -> Values) -> Option<Values> {
+        let pending = || match self.pipeline.engine.fate(view, Some(index), key) {
+            Fate::Settled => None,
+            Fate::Queued => Some("queued"),
+            Fate::Refused => Some("dead letter"),
+        };
+        self.options.values.then(values).map(|mut values| {
+            values.pending = pending();
+            values
+        })
     }
 
     /// After a failed attempt, it first lets the backfills finish that made that one doubtful.
@@ -213,7 +323,7 @@ impl<'a> Comparison<'a> {
     async fn chunk(&self, read: Read, view: ViewId, plan: &Plan, mut rows: Vec<Change>) -> Result<Option<u64>> {
         let Pipeline { engine, source, indices, .. } = self.pipeline;
         rows.retain(|change| change.row.is_some());
-        engine.drain(|other| other.id() == view).await?;
+        self.settle(view, &rows).await?;
         let pattern = engine.view(view, |view| Key::from(view.index())).unwrap_or_default();
         let place_of =
             |change: &Change| change.places.as_ref().and_then(|places| places.current.clone()).unwrap_or_default();
@@ -238,14 +348,15 @@ impl<'a> Comparison<'a> {
                 self.hashed.lock().insert(lookup.id.clone());
             }
             present += u64::from(document.source.is_some());
-            let (kind, fields) = match document.source.map(|source| differing_fields(row, source.get().as_bytes())) {
+            let stored = document.source.as_ref().map(|source| source.get().as_bytes());
+            let (kind, fields) = match stored.map(|stored| differing_fields(row, stored)) {
                 Some(fields) if fields.is_empty() => continue,
                 Some(fields) => (Kind::Differing, fields),
                 None => (Kind::Missing, Vec::new()),
             };
-            let (table, index) =
-                (plan.layout().name.to_string(), place_of(&change).index.unwrap_or(pattern.clone()).into());
-            differences.push((change, Difference { kind, table, index, id: lookup.id, fields }));
+            let (table, index) = (plan.layout().name.to_string(), place_of(&change).index.unwrap_or(pattern.clone()));
+            let values = self.values(view, &index, &change.key, || Values::new(row, stored, &fields));
+            differences.push((change, Difference { kind, table, index: index.into(), id: lookup.id, fields, values }));
         }
         if !differences.is_empty() {
             // Another process may be the writer, and ahead of this one's stream.

@@ -41,8 +41,18 @@ pub enum Waited {
     Unavailable(String),
 }
 
-/// Waits for the given tables, or for all tables if the list is empty. The future is dropped if the client disconnects.
-pub type Waiter = Arc<dyn Fn(Vec<String>, Duration) -> BoxFuture<'static, Waited> + Send + Sync>;
+/// It takes ids and no condition, since the listener has no login and a condition could be used to probe values.
+#[derive(Debug, PartialEq)]
+pub struct WaitRequest {
+    /// Empty means all tables.
+    pub tables: Vec<String>,
+    /// Empty means all documents.
+    pub ids: Vec<String>,
+    pub timeout: Duration,
+}
+
+/// The future is dropped if the client disconnects.
+pub type Waiter = Arc<dyn Fn(WaitRequest) -> BoxFuture<'static, Waited> + Send + Sync>;
 
 #[derive(Clone)]
 struct AppState {
@@ -96,14 +106,14 @@ async fn health(State(state): State<AppState>) -> (StatusCode, String) {
 }
 
 async fn wait(State(state): State<AppState>, Query(query): Query<Vec<(String, String)>>) -> (StatusCode, String) {
-    let (tables, timeout) = match parse_wait_query(query) {
+    let request = match parse_wait_query(query) {
         Ok(request) => request,
         Err(remedy) => return (StatusCode::BAD_REQUEST, format!("{remedy}\n")),
     };
     let Ok(_permit) = state.wait_permits.try_acquire() else {
         return (StatusCode::TOO_MANY_REQUESTS, format!("{} requests are waiting already; try again\n", max_waits()));
     };
-    match tokio::time::timeout(timeout + WAIT_MARGIN, (state.waiter)(tables, timeout)).await.unwrap_or(Waited::TimedOut)
+    match tokio::time::timeout(request.timeout + WAIT_MARGIN, (state.waiter)(request)).await.unwrap_or(Waited::TimedOut)
     {
         Waited::Searchable => (StatusCode::OK, "searchable\n".into()),
         Waited::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "timed out\n".into()),
@@ -113,19 +123,24 @@ async fn wait(State(state): State<AppState>, Query(query): Query<Vec<(String, St
     }
 }
 
-fn parse_wait_query(query: Vec<(String, String)>) -> Result<(Vec<String>, Duration), &'static str> {
-    let (mut tables, mut timeout) = (Vec::new(), DEFAULT_WAIT);
+fn parse_wait_query(query: Vec<(String, String)>) -> Result<WaitRequest, &'static str> {
+    let (mut tables, mut ids, mut timeout) = (Vec::new(), Vec::new(), DEFAULT_WAIT);
     for (key, value) in query {
         match key.as_str() {
             "table" | "timeout" if value.is_empty() => {}
             "table" => tables.push(value),
+            "id" if value.is_empty() => return Err("give id the _id of a document"),
+            "id" => ids.push(value),
             "timeout" => {
                 timeout = humantime::parse_duration(&value).map_err(|_| "give timeout with its unit, as in 30s")?
             }
-            _ => return Err("the parameters are timeout and table"),
+            _ => return Err("the parameters are timeout, table and id"),
         }
     }
-    Ok((tables, timeout.min(MAX_WAIT)))
+    if !ids.is_empty() && tables.len() != 1 {
+        return Err("give one table with id");
+    }
+    Ok(WaitRequest { tables, ids, timeout: timeout.min(MAX_WAIT) })
 }
 
 #[cfg(test)]
@@ -141,7 +156,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = format!("http://{}", listener.local_addr().unwrap());
         let sample = move || Sample { role: Role::Active, lag_seconds, ..Sample::default() };
-        let waiter: Waiter = Arc::new(|tables, _| {
+        let waiter: Waiter = Arc::new(|WaitRequest { tables, .. }| {
             async move {
                 match tables.first().map(String::as_str) {
                     None => Waited::Searchable,
@@ -170,6 +185,9 @@ mod tests {
             ("/wait?table=other", 404),
             ("/wait?timeout=soon", 400),
             ("/wait?tables=dead", 400),
+            ("/wait?table=dead&id=1&id=2", 409),
+            ("/wait?id=1", 400),
+            ("/wait?table=dead&where=1", 400),
         ] {
             let response = client.get(format!("{address}{path}")).send().await.unwrap();
             assert_eq!(response.status(), status, "{path}");
@@ -180,7 +198,7 @@ mod tests {
 
     #[tokio::test]
     async fn waiters_are_bounded_in_number_and_time() {
-        assert_eq!(parse_wait_query(vec![("timeout".into(), "9years".into())]), Ok((vec![], MAX_WAIT)));
+        assert_eq!(parse_wait_query(vec![("timeout".into(), "9years".into())]).unwrap().timeout, MAX_WAIT);
         let (client, address) = start(0.0).await;
         let requests = (0..=max_waits()).map(|_| client.get(format!("{address}/wait?table=stuck")).send().boxed());
         let (first, _, _others) = select_all(requests).await;

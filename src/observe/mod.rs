@@ -12,7 +12,7 @@ mod sample;
 mod status;
 mod text;
 
-pub use http::{Waited, serve};
+pub use http::{WaitRequest, Waited, serve};
 pub use observer::Observer;
 pub use sample::{CopyProgress, Counts, Letter, Role, Sample, TableSample};
 pub use status::Status;

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, segment};
+use super::cluster::{Cluster, Refusal, segment};
 
 const PAGE: usize = 5000;
 
@@ -95,37 +95,60 @@ pub async fn sample(cluster: &Cluster, name: &str, fields: &[&str]) -> Result<Ve
 /// Every document that was acknowledged when the scan began, without its source.
 pub struct Scan<'a> {
     cluster: &'a Cluster,
-    name: &'a str,
-    scroll: Option<String>,
+    name: String,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Without a query, it refreshes the index and finds all documents.
+    Start(Option<Value>),
+    Scroll(String),
+    End,
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(cluster: &'a Cluster, name: &'a str) -> Self {
-        Self { cluster, name, scroll: None }
+    pub fn new(cluster: &'a Cluster, name: &str) -> Self {
+        Self { cluster, name: name.into(), stage: Stage::Start(None) }
+    }
+
+    /// At least the documents that match, of those that are searchable now.
+    pub fn matching(cluster: &'a Cluster, name: &str, query: Value) -> Self {
+        Self { cluster, name: name.into(), stage: Stage::Start(Some(query)) }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<Hit>>> {
-        let page: Page = match &self.scroll {
-            Some(scroll) => {
+        let all = json!({ "match_all": {} });
+        let page: Page = match &self.stage {
+            Stage::Start(None) => {
+                refresh(self.cluster, std::slice::from_ref(&self.name)).await?;
+                self.first_page(&all).await?
+            }
+            Stage::Start(Some(query)) => match self.first_page(query).await {
+                // It may have too many clauses, or a number that is out of its field's range.
+                Err(error) if Refusal::of(&error).is_some() => self.first_page(&all).await?,
+                page => page?,
+            },
+            Stage::Scroll(scroll) => {
                 ask(self.cluster, "_search/scroll", &json!({ "scroll": "5m", "scroll_id": scroll })).await?
             }
-            None => {
-                refresh(self.cluster, &[self.name.into()]).await?;
-                let body = json!({ "size": PAGE, "version": true, "_source": false, "sort": ["_doc"] });
-                ask(self.cluster, &format!("{}/_search?scroll=5m&ignore_unavailable=true", segment(self.name)), &body)
-                    .await?
-            }
+            Stage::End => return Ok(None),
         };
         ensure!(page.shards.successful == page.shards.total && !page.timed_out, "some shards could not be scanned");
-        self.scroll = page.scroll;
-        if !page.hits.hits.is_empty() {
-            return Ok(Some(page.hits.hits));
-        }
-        if let Some(scroll) = self.scroll.take() {
-            // It would expire by itself.
-            let _ = self.cluster.call(Method::DELETE, "_search/scroll", &json!({ "scroll_id": scroll })).await;
-        }
-        Ok(None)
+        self.stage = match page.scroll {
+            Some(scroll) if page.hits.hits.len() == PAGE => Stage::Scroll(scroll),
+            Some(scroll) => {
+                // It would expire by itself.
+                let _ = self.cluster.call(Method::DELETE, "_search/scroll", &json!({ "scroll_id": scroll })).await;
+                Stage::End
+            }
+            None => Stage::End,
+        };
+        Ok(Some(page.hits.hits).filter(|hits| !hits.is_empty()))
+    }
+
+    async fn first_page(&self, query: &Value) -> Result<Page> {
+        let body = json!({ "query": query, "size": PAGE, "version": true, "_source": false, "sort": ["_doc"] });
+        ask(self.cluster, &format!("{}/_search?scroll=5m&ignore_unavailable=true", segment(&self.name)), &body).await
     }
 }
 

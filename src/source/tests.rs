@@ -158,7 +158,7 @@ fn the_dictionary_is_read_under_lock_tables() {
         assert!(block_on(server.layout_without_lock(&TableName::new(&case.name, "none"))).unwrap().is_none());
 
         assert!(is_lock_timeout(&block_on(server.layout(&parent)).unwrap_err()));
-        let query = plan.select_range(Unbounded, Unbounded, 1).unwrap();
+        let query = plan.select_range(Unbounded, Unbounded, None, 1).unwrap();
         assert!(is_lock_timeout(&block_on(server.select(&plan, query, 1)).err().unwrap()));
     }
 }
@@ -171,7 +171,7 @@ fn a_select_stops_the_server_soon_after_its_limit() {
     case.sql(&"INSERT INTO t (body) SELECT body FROM t;".repeat(9));
     let server = connect(&case.mysql);
     let plan = plan_of(&server, &TableName::new(&case.name, "t"));
-    let query = plan.select_range(Unbounded, Unbounded, 1000).unwrap();
+    let query = plan.select_range(Unbounded, Unbounded, None, 1000).unwrap();
     let fetched = "SELECT count_fetch FROM performance_schema.table_io_waits_summary_by_table WHERE object_name = 't'";
     let rows_read = || case.value(fetched).parse::<u64>().unwrap();
     let before = rows_read();

@@ -35,4 +35,5 @@ mod verify;
 mod wait;
 
 use test_support as support;
+mod scopes;
 mod zone_required;

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use crate::support::{Binlog2es, Http, free_port, install};
 
 /// The binary with `--http`, and a client for it.
-fn with_listener(binary: Binlog2es) -> (Binlog2es, Http) {
+pub fn with_listener(binary: Binlog2es) -> (Binlog2es, Http) {
     let address = format!("127.0.0.1:{}", free_port());
     (binary.set("--http", &address), Http::at(&format!("http://{address}")))
 }

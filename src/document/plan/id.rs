@@ -33,6 +33,12 @@ pub fn unescape_part(escaped: &str) -> Option<String> {
     Some(escaped.replace("%3A", ":").replace("%25", "%")).filter(|part| escape_part(part) == escaped)
 }
 
+impl Owner {
+    pub fn into_key(self) -> Option<Key> {
+        if let Self::Key(key) = self { Some(key) } else { None }
+    }
+}
+
 /// What stands before the key in an id: the prefix, and the table's name where ids include it.
 pub fn id_head(id_prefix: &str, table: Option<&crate::table::TableName>) -> String {
     table.map_or_else(|| id_prefix.to_owned(), |table| format!("{id_prefix}{}:", escape_part(&table.to_string())))

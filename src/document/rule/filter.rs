@@ -42,7 +42,7 @@ pub enum Term {
 }
 
 /// Whether the test is true for less, for equal and for greater.
-type Accepts = [bool; 3];
+pub type Accepts = [bool; 3];
 const EQUAL: Accepts = [false, true, false];
 const UNEQUAL: Accepts = [true, false, true];
 const AT_LEAST: Accepts = [false, true, true];
@@ -146,7 +146,7 @@ pub enum Class {
 }
 
 impl Class {
-    fn of(column: &Column) -> Result<Self, String> {
+    pub fn of(column: &Column) -> Result<Self, String> {
         let collation = column.collation.as_ref().map_or("_ci", |(_, collation)| collation);
         Ok(match &column.kind {
             kind if !kind.is_scalar() => return Err(format!("`{}` can be tested only with IS NULL", column.name)),

@@ -7,6 +7,7 @@
 //! read in a client's zone, and any other in UTC. In a client's zone one local time can mean two instants, so there
 //! TIMESTAMP columns are read and compared as seconds since 1970.
 
+pub mod scope;
 mod timestamp_key;
 mod unprepared;
 
@@ -23,15 +24,22 @@ use crate::document::value::temporal::{Moment, parse_time};
 
 use crate::document::{Change, Column, Key, Kind, Label, Plan, Row};
 use crate::table::quote_identifier;
+use scope::Scope;
 
 /// Lists of keys are padded to one of these lengths, so that few statements are prepared.
 const LIST_LENGTHS: [usize; 5] = [1, 8, 40, 200, 1000];
 
 impl Plan {
-    /// A statement for the first `limit` rows between two keys, in the order of the key.
-    pub fn select_range(&self, from: Bound<&str>, to: Bound<&str>, limit: usize) -> Result<(String, Vec<Value>)> {
+    /// A statement for the first `limit` rows of a scope between two keys, in the order of the key.
+    pub fn select_range(
+        &self,
+        from: Bound<&str>,
+        to: Bound<&str>,
+        scope: Option<&Scope>,
+        limit: usize,
+    ) -> Result<(String, Vec<Value>)> {
         let mut parameters = Vec::new();
-        let filter = self.between(from, to, &mut parameters)?;
+        let filter = self.between(from, to, scope, &mut parameters)?;
         let order = |(column, reversed): (&Column, bool)| {
             format!("{}{}", quote_identifier(&column.name), if reversed { " DESC" } else { "" })
         };
@@ -57,14 +65,20 @@ impl Plan {
             }
             rows.push(format!("SELECT {place} AS `binlog2es place`, {}", cells.join(", ")));
         }
-        let filter = self.between(from, to, &mut parameters)?;
+        let filter = self.between(from, to, None, &mut parameters)?;
         let statement = format!("SELECT `binlog2es place` FROM ({}) AS `keys`{filter}", rows.join(" UNION ALL "));
         Ok((!rows.is_empty()).then(|| unprepared::with_literals(&statement, &parameters)))
     }
 
     /// A WHERE clause, or nothing.
-    fn between(&self, from: Bound<&str>, to: Bound<&str>, parameters: &mut Vec<Value>) -> Result<String> {
-        let mut conditions = Vec::new();
+    fn between(
+        &self,
+        from: Bound<&str>,
+        to: Bound<&str>,
+        scope: Option<&Scope>,
+        parameters: &mut Vec<Value>,
+    ) -> Result<String> {
+        let mut conditions = Vec::from_iter(scope.map(|scope| self.sql_of(scope, parameters)));
         for (bound, is_lower) in [(from, true), (to, false)] {
             let (Bound::Included(key) | Bound::Excluded(key)) = bound else { continue };
             let values =
@@ -92,7 +106,13 @@ impl Plan {
             let one_row = |values: &Vec<Value>| self.equal_parts(values, &mut parameters).join(" AND ");
             rows.iter().map(one_row).collect::<Vec<_>>().join(" OR ")
         };
-        Some((format!("{} WHERE {condition}", self.select()), parameters))
+        Some((format!("{} WHERE ({condition})", self.select()), parameters))
+    }
+
+    /// As [`Self::select_keys`], for only those of the rows that are not in the scope.
+    pub fn select_keys_outside(&self, keys: &[Key], scope: &Scope) -> Option<(String, Vec<Value>)> {
+        let (statement, mut parameters) = self.select_keys(keys)?;
+        Some((format!("{statement} AND {} IS NOT TRUE", self.sql_of(scope, &mut parameters)), parameters))
     }
 
     /// Whether these statements must run in a client's time zone. Otherwise they must run in UTC.
