@@ -14,6 +14,7 @@ impl Engine {
     /// Without `always`, it is empty if nothing has changed.
     pub fn checkpoint(&mut self, always: bool) -> Vec<Update> {
         self.forget_abandoned_reads();
+        self.make_way_for_open_indices();
         self.end_idle_pauses();
         self.forget_idle_spaces();
         self.cut();

@@ -7,6 +7,8 @@ use foldhash::HashMap;
 
 const CHANGES_A_SECOND: f64 = 50.0;
 const BURST: f64 = 200.0;
+/// A larger row counts as several changes.
+const BYTES_A_CHANGE: usize = 2 << 10;
 /// A connection that overdraws its bucket has to pause for a moment before it counts as live again.
 const OVERDRAFT: f64 = CHANGES_A_SECOND / 4.0;
 /// Past this, all are forgotten. That costs each job one more burst.
@@ -19,7 +21,9 @@ pub struct Flows {
 }
 
 impl Flows {
-    pub fn is_live(&mut self, connection: u32, changes: usize, committed_at: u64) -> bool {
+    pub fn is_live(&mut self, connection: u32, changes: usize, bytes: usize, committed_at: u64) -> bool {
+        // One row can be live whatever its size.
+        let changes = changes.max((bytes / BYTES_A_CHANGE).min(changes * BURST as usize));
         if changes as f64 > BURST {
             return false;
         }
@@ -41,10 +45,11 @@ mod tests {
     #[test]
     fn a_job_of_single_rows_is_bulk_work_and_an_edit_beside_it_or_after_it_is_live() {
         let mut flows = Flows::default();
-        let live = (0..100_000).filter(|&row| flows.is_live(1, 1, row * 500)).count();
+        let live = (0..100_000).filter(|&row| flows.is_live(1, 1, 500, row * 500)).count();
         assert!(live < 250, "{live} changes of the job were live");
-        assert!(flows.is_live(2, 1, 50_000_000));
-        assert!(flows.is_live(1, 1, 50_400_000));
-        assert!(!flows.is_live(3, 1000, 50_400_000));
+        assert!(flows.is_live(2, 1, 500, 50_000_000));
+        assert!(flows.is_live(1, 1, 500, 50_400_000));
+        assert!(!flows.is_live(3, 1000, 500_000, 50_400_000));
+        assert!(!flows.is_live(4, 100, 1_000_000, 50_400_000) && flows.is_live(5, 1, 1_000_000, 50_400_000));
     }
 }

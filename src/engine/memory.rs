@@ -71,6 +71,22 @@ impl Engine {
         !keys_would_do && usage.rows + archived_bytes > self.queue_limit()
     }
 
+    /// Keeps only the keys of what waits for a blocked index, if its rows take the memory that others need.
+    pub(super) fn make_way_for_open_indices(&mut self) {
+        let is_in_the_way = |space: &Space| {
+            space.pause.is_some()
+                && !space.is_refusing()
+                && !space.is_archive
+                && space.queue.bytes() > self.budget.backlog / 2
+        };
+        if self.spaces.usage().rows > self.budget.backlog && self.has_room_for_keys() {
+            for space in self.spaces.ids(is_in_the_way) {
+                self.spaces.update(space, Space::withdraw_to_stale);
+                self.wake.waiters = true;
+            }
+        }
+    }
+
     pub(super) fn limit_stale_keys(&mut self) {
         while self.spaces.usage().keys > 2 * self.budget.keys {
             let Some((largest, _)) = self.spaces.iter().max_by_key(|(_, space)| space.stale.bytes()) else { break };

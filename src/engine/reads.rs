@@ -270,8 +270,12 @@ impl Engine {
 
     /// Reads stay a little ahead of the index, and no more.
     fn has_room_for<'a>(&self, spaces: impl IntoIterator<Item = &'a Space>) -> bool {
-        let waiting: usize = spaces.into_iter().map(|space| space.queue.ready_bytes(Line::Read)).sum();
-        waiting <= self.requests.bytes && self.spaces.usage().rows <= self.budget.rows
+        let (mut read, mut queued) = (0, 0);
+        for Space { queue, .. } in spaces {
+            (read, queued) = (read + queue.ready_bytes(Line::Read), queued + queue.bytes());
+        }
+        // The memory may be full of rows for an index that is paused.
+        read <= self.requests.bytes && (self.spaces.usage().rows <= self.budget.rows || queued == 0)
     }
 
     fn can_read_keys(&self, space: &Space) -> bool {

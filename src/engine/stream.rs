@@ -248,7 +248,7 @@ impl Engine {
         }
 
         self.windows.committed(committed_at);
-        let is_live = self.flows.is_live(connection, transaction.writes.len(), committed_at);
+        let is_live = self.flows.is_live(connection, transaction.writes.len(), transaction.bytes(), committed_at);
         let line = if is_live { Line::Live } else { Line::Backlog };
         let has_room = self.has_room_in(line);
         for (index, write) in transaction.writes.drain(..) {

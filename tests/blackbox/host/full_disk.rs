@@ -108,8 +108,10 @@ fn a_disk_that_fills_in_mid_run_loses_nothing() {
     let ledger = Ledger::new(20);
     let binary = ledger.binary();
     let disk = Disk::under(&binary);
-    binary.catch_up();
     let mut running = following(&binary);
+    ledger.change();
+    let after_the_copy = ledger.position();
+    until("the copy to be stored", || crate::scenario::checkpoint_reached(&binary, &after_the_copy));
     disk.fill(0);
     until("binlog2es to find the disk full", || {
         ledger.change();
