@@ -5,7 +5,7 @@ set -euo pipefail
 binary=${1:+$(realpath "$1")}
 cd "$(dirname "$0")/.."
 if [[ -z $binary ]]; then
-    cargo build --release --locked --bin binlog2es
+    cargo build --release --locked --package binlog2es
     binary=${CARGO_TARGET_DIR:-target}/release/binlog2es
 fi
 
@@ -22,7 +22,7 @@ install -m 755 "$binary" "$root/binlog2es"
 "$binary" completions fish >"$root/completions/binlog2es.fish"
 "$binary" man >"$root/man/binlog2es.1"
 # These keep their places, so that links between them still work.
-cp -R README.md docs migrations "$root"
+cp -R README.md CHANGELOG.md docs migrations "$root"
 cp packaging/{binlog2es.toml,binlog2es.service,prometheus-alerts.yml,grafana-dashboard.json} "$root/packaging"
 
 tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mode=a+rX,go-w -czf "dist/$name.tar.gz" "$name"

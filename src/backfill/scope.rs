@@ -45,7 +45,7 @@ enum Stage<'a> {
     Table(Bound<Key>),
     Indices {
         left: Vec<ViewIndex>,
-        present: Option<(ViewIndex, Scan<'a>)>,
+        present: Option<Box<(ViewIndex, Scan<'a>)>>,
     },
 }
 
@@ -84,7 +84,7 @@ impl<'a> Search<'a> {
                     return self.rows(after).await.map(Some);
                 }
             };
-            if let Some((index, scan)) = present
+            if let Some((index, scan)) = present.as_deref_mut()
                 && let Some(hits) = scan.next().await?
             {
                 return Ok(Some(documents_of(hits, &index.name, &self.plan)));
@@ -95,7 +95,7 @@ impl<'a> Search<'a> {
                 Subject::Ids(ids) => json!({ "ids": { "values": ids } }),
             };
             let scan = Scan::matching(&self.indices.cluster, &index.index.name, query);
-            *present = Some((index, scan));
+            *present = Some(Box::new((index, scan)));
         }
     }
 
@@ -153,7 +153,7 @@ fn documents_of(hits: Vec<Hit>, index: &str, plan: &Plan) -> Page {
 pub async fn expedite(source: &Source, mut awaited: Awaited) -> Result<()> {
     let mut retry = source.monitor.retry(Side::Source);
     while let Step::Read(read) = source.engine.expedite(&mut awaited).await? {
-        match read_keys(source, read).await {
+        match read_keys(source, *read).await {
             Ok(_) => retry.succeeded(),
             Err(error) => tokio::time::sleep(retry.failed(&error)).await,
         }

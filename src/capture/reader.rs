@@ -102,7 +102,10 @@ impl Reader {
         self.retry.succeeded();
         match entry {
             Entry::Rows { .. } if self.gatherer.transaction.bytes() > self.looked_at + LOOK_EVERY => self.make_room(),
-            Entry::Statement(statement) => Ok(self.apply_ddl(&statement, position)),
+            Entry::Statement(statement) => {
+                self.apply_ddl(&statement, position);
+                Ok(())
+            }
             Entry::End { gtid, .. } => self.advance(position, true, gtid),
             Entry::Idle | Entry::FileStart => self.advance(position, false, None),
             Entry::Crash => self.after_crash(position),

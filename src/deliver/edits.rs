@@ -3,6 +3,8 @@
 //! A scan shows the past. So each edit carries a version from before its document was judged, and the cluster refuses it
 //! if the document has been written since.
 
+use std::io::Write;
+
 use anyhow::{Result, bail};
 
 use super::indices::{Destination, Indices, ViewIndex};
@@ -42,7 +44,7 @@ impl Indices {
                 write_escaped(&hit.id, &mut id);
                 let target = Target { item, destination, id: &id, routing: hit.routing.as_deref(), version: *version };
                 match source {
-                    Some(source) => request.index(&target, |out| Ok(out.extend_from_slice(source)))?,
+                    Some(source) => request.index(&target, |out| Ok(out.write_all(source)?))?,
                     None => request.delete(&target),
                 }
                 item += 1;

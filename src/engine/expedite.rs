@@ -27,7 +27,7 @@ pub struct Awaited {
 
 pub enum Step {
     /// The caller must read these stale keys.
-    Read(KeyRead),
+    Read(Box<KeyRead>),
     Done,
 }
 
@@ -92,7 +92,7 @@ impl Engine {
         let space = stale.peek()?.0;
         let keys =
             stale.filter(|(other, _)| *other == space).map(|(_, key)| key.clone()).take(KEYS_IN_A_READ).collect();
-        self.read_keys(space, |_| keys).map(Step::Read)
+        self.read_keys(space, |_| keys).map(|read| Step::Read(Box::new(read)))
     }
 
     /// Those of the documents that are dead letters, or are held up by an index that refuses too many rows.

@@ -110,15 +110,17 @@ impl Barrier {
         // So many rows are a backlog of their own, and would delay live changes if they went ahead.
         self.catch_up(this_view, Paused::Wait).await?;
         let (all_refused, mut refused) = (engine.refused_rows(this_view), HashSet::new());
-        while is_known && all_refused > 0 {
+        if !is_known || all_refused == 0 {
+            return Ok(all_refused);
+        }
+        loop {
             refused.extend(engine.refused_among(view, &documents));
             match search.next().await? {
                 Some(Page::Documents(page)) => documents = page,
-                Some(Page::Unknown) => break,
+                Some(Page::Unknown) => return Ok(all_refused),
                 None => return Ok(refused.len()),
             }
         }
-        Ok(all_refused)
     }
 
     /// Makes all that the views have written searchable.
