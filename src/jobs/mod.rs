@@ -1,8 +1,6 @@
 //! The commands that are carried out by whichever process holds the state, and `check`, which needs none.
 
 pub mod check;
-mod difference;
-mod extras;
 pub mod letters;
 mod progress;
 mod reindex;

@@ -7,8 +7,8 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 
+use super::Comparison;
 use super::difference::{Difference, Kind, Values};
-use super::verify::Comparison;
 use crate::backfill::find_rows;
 use crate::deliver::{Edit, ViewIndex};
 use crate::document::Key;
