@@ -15,6 +15,7 @@ impl Engine {
     pub fn checkpoint(&mut self, always: bool) -> Vec<Update> {
         self.forget_abandoned_reads();
         self.make_way_for_open_indices();
+        self.forget_live_if_none();
         self.end_idle_pauses();
         self.forget_idle_spaces();
         self.cut();

@@ -135,7 +135,7 @@ impl Engine {
         if self.stream.hold.is_some() || self.spaces.usage().ready == 0 {
             return None;
         }
-        let version = self.next_version(0)?;
+        let (version, live) = (self.next_version(0)?, self.spaces.usage().live);
         let (views, now, mut groups, mut room) = (&self.views, self.now.instant, Vec::<Group>::new(), bytes as isize);
         self.spaces.serve(|id, space| {
             if is_open(space, views, now) {
@@ -161,6 +161,10 @@ impl Engine {
             }
             room > 0
         });
+        if self.spaces.usage().live < live {
+            self.live.taken(version);
+            self.forget_live_if_none();
+        }
         // Reads wait for room in their line.
         self.wake.waiters |= !groups.is_empty();
         (!groups.is_empty()).then_some(Batch { version, groups })
@@ -170,6 +174,7 @@ impl Engine {
     pub fn settle(&mut self, batch: &mut Batch, outcomes: &Outcomes) {
         let (mut place, mut fared) = (0, BTreeMap::<SpaceId, Fared>::new());
         let (mut bytes, mut documents) = (0, 0);
+        let live = self.spaces.usage().live;
         self.requests.settled += 1;
         for group in &mut batch.groups {
             let first = place;
@@ -186,6 +191,9 @@ impl Engine {
             self.settle_group(group, batch.version, outcome, fared.entry(group.space).or_default());
         }
         self.requests.write_bytes = bytes.checked_div(documents).unwrap_or(self.requests.write_bytes);
+        let all_done =
+            self.spaces.usage().live == live || (outcomes.own.is_empty() && outcomes.others == Outcome::Written);
+        self.live.settled(batch.version, all_done);
         for (space, Fared { some_written, was_tried, pause }) in fared {
             self.spaces.update(space, |space| match pause {
                 Some((cause, reason)) => space.pause(cause, reason, some_written, self.now.instant),
@@ -278,6 +286,12 @@ impl Engine {
         self.wake.writer |= (before.ready == 0 && after.ready > 0)
             || (before.live == 0 && after.live > 0)
             || after.ready / full > before.ready / full;
+    }
+
+    pub(super) fn forget_live_if_none(&mut self) {
+        if self.spaces.usage().live == 0 {
+            self.live.none_waiting();
+        }
     }
 
     /// A pause ends with a request that gets through, so a key space with nothing to send needs another way out.

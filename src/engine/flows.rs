@@ -3,6 +3,8 @@
 //! The size of a transaction cannot tell them apart, since many jobs commit one row at a time. The buckets run on the
 //! source's commit times, so an old binlog is judged as it would have been at the time.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 
 const CHANGES_A_SECOND: f64 = 50.0;
@@ -35,6 +37,38 @@ impl Flows {
         let left = (*tokens + earned).min(BURST) - changes as f64;
         (*tokens, *counted_at) = (left.max(-OVERDRAFT), committed_at);
         left >= 0.0
+    }
+}
+
+/// When the live changes that are not yet acknowledged were committed, by the source's clock.
+#[derive(Default)]
+pub struct LiveChanges {
+    /// The oldest of those that wait.
+    waiting: Option<u64>,
+    /// What that was when each request in flight was taken, by the request's version.
+    in_flight: BTreeMap<u64, u64>,
+}
+
+impl LiveChanges {
+    pub fn oldest(&self) -> Option<u64> {
+        self.in_flight.values().copied().chain(self.waiting).min()
+    }
+
+    pub fn queued(&mut self, committed_at: u64) {
+        self.waiting = self.waiting.into_iter().chain([committed_at]).min();
+    }
+
+    pub fn taken(&mut self, version: u64) {
+        self.in_flight.extend(self.waiting.map(|oldest| (version, oldest)));
+    }
+
+    pub fn settled(&mut self, version: u64, all_done: bool) {
+        self.in_flight.remove(&version).filter(|_| !all_done).into_iter().for_each(|oldest| self.queued(oldest));
+    }
+
+    /// None is left in the live line.
+    pub fn none_waiting(&mut self) {
+        self.waiting = None;
     }
 }
 

@@ -73,6 +73,7 @@ pub struct Engine {
     windows: windows::Windows,
     watches: reads::Watches,
     flows: flows::Flows,
+    live: flows::LiveChanges,
     versions: versions::Versions,
     /// The identity of each index that has been written, by the name that it is written under.
     indices: BTreeMap<String, String>,
@@ -148,6 +149,7 @@ impl Engine {
             windows: Default::default(),
             watches: Default::default(),
             flows: Default::default(),
+            live: Default::default(),
             versions: versions::Versions::new(opening.last_version),
             indices: opening.indices,
             indices_lost: 0,

@@ -32,6 +32,8 @@ pub struct Snapshot {
     pub last_commit_at: u64,
     /// When the oldest transaction that is queued was committed, likewise.
     pub oldest_queued_at: Option<u64>,
+    /// The same for live changes alone.
+    pub oldest_live_at: Option<u64>,
     /// Since when a commit has waited for a backfill.
     pub backfill_lag_since: Option<Instant>,
     pub queue_bytes: usize,
@@ -101,6 +103,7 @@ impl Engine {
             commits: self.place().commits,
             last_commit_at: stream.last_commit_at,
             oldest_queued_at: oldest.and_then(|oldest| self.windows.first_commit_from(oldest)),
+            oldest_live_at: self.live.oldest(),
             backfill_lag_since: self.views().filter(is_followed).filter_map(|view| view.backfill.lag_since()).min(),
             queue_bytes: usage.rows + usage.keys,
             waiting: stale_keys + self.spaces.iter().map(|(_, space)| space.queue.len()).sum::<usize>(),

@@ -261,7 +261,11 @@ impl Engine {
                 }
             }
         }
+        if is_live {
+            self.live.queued(committed_at);
+        }
         self.take_in_keys(transaction);
+        self.forget_live_if_none();
         self.wake_writer_if_needed(before);
     }
 

@@ -42,10 +42,10 @@ pub async fn of_writes<T>(pipeline: &Pipeline, report: &Report, work: impl Futur
     let dealt_with = |counts: Counts| counts.documents_written + counts.writes_saved;
     let before = dealt_with(pipeline.engine.counts());
     let measure = || {
-        let (sample, unread) = (pipeline.sampler.sample(), pipeline.sampler.unread_bytes());
+        let sample = pipeline.sampler.sample();
         let counts = sample.counts;
         let done = dealt_with(counts) - before;
-        let in_log = (unread as f64 * counts.changes_read as f64 / counts.bytes_read.max(1) as f64) as u64;
+        let in_log = (sample.unread_bytes as f64 * counts.changes_read as f64 / counts.bytes_read.max(1) as f64) as u64;
         (done, done + sample.waiting + in_log + sample.rows_to_copy())
     };
     during(report, "changes", measure, work).await

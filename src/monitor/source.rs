@@ -87,7 +87,10 @@ impl SourceState {
         self.seen.lock().age_of(commit)
     }
 
-    pub fn lag(&self, engine: &Snapshot) -> Duration {
+    /// The age of the oldest commit that is not in the index, and of the oldest that is not part of a backlog.
+    ///
+    /// A commit that has not been read yet may be either.
+    pub fn lags(&self, engine: &Snapshot) -> (Duration, Duration) {
         let mut seen = self.seen.lock();
         seen.forget_heads_up_to(&engine.position);
         let unread = seen.unread.front().map(|(_, at, commits)| {
@@ -95,12 +98,9 @@ impl SourceState {
             let is_moving = engine.commits > *commits;
             at.elapsed().max(if is_moving { seen.age_of(engine.last_commit_at) } else { Duration::ZERO })
         });
-        let queued = engine.oldest_queued_at.map(|at| seen.age_of(at));
-        [unread, queued, engine.backfill_lag_since.map(|since| since.elapsed())]
-            .into_iter()
-            .flatten()
-            .max()
-            .unwrap_or_default()
+        let [queued, live] = [engine.oldest_queued_at, engine.oldest_live_at].map(|at| at.map(|at| seen.age_of(at)));
+        let backfill = engine.backfill_lag_since.map(|since| since.elapsed());
+        (unread.max(queued).max(backfill).unwrap_or_default(), unread.max(live).unwrap_or_default())
     }
 }
 

@@ -61,6 +61,7 @@ impl Collector for Scrape {
         }
         for (name, help, value) in [
             ("lag_seconds", "Age of the oldest commit that is not in the index", Some(s.lag_seconds)),
+            ("live_delay_seconds", "The same for changes that are not part of a backlog", s.live_delay_seconds),
             ("lag_alarm_seconds", "The --lag-alarm setting", Some(status.lag_alarm_seconds)),
             ("drain_seconds", "Time to clear the backlog; absent while it is not shrinking", status.drain_seconds),
             ("purge_margin_seconds", "Further lag before the server may purge a needed file", status.purge_margin_seconds),

@@ -47,7 +47,11 @@ pub struct Sample {
     pub gtids: Option<String>,
     /// The age of the oldest commit that is not in the index yet.
     pub lag_seconds: f64,
+    /// The same for changes that are not part of a backlog. None unless the process is active.
+    pub live_delay_seconds: Option<f64>,
+    /// The binlog that is not in the index yet, and the part of it that has not been read.
     pub lag_bytes: u64,
+    pub unread_bytes: u64,
     /// How long the server keeps a binlog file.
     pub retention_seconds: Option<u64>,
     /// Binlog files older than the checkpoint's that the server still has.

@@ -75,7 +75,7 @@ impl Status {
             healthy: alarm.is_none(),
             alarm,
             lag_alarm_seconds: lag_alarm.as_secs_f64(),
-            drain_seconds: drain_seconds(interval, bottleneck),
+            drain_seconds: drain_seconds(interval),
             // The server reports 0 when it never purges.
             purge_margin_seconds: (now.retention_seconds.filter(|seconds| *seconds > 0))
                 .map(|seconds| (seconds as f64 - now.lag_seconds).max(0.0)),
@@ -109,29 +109,27 @@ fn alarm(now: &Sample, lag_alarm: Duration) -> Option<String> {
     }
 }
 
-/// Estimates when the backlog will be gone. It has three parts: the binlog, the queue and the rows still to copy. The
-/// estimate is the longest time among the parts that are shrinking.
-fn drain_seconds(interval: Interval, bottleneck: Bottleneck) -> Option<f64> {
+/// Estimates when the backlog will be gone, from the documents that are left and the rate at which they are written.
+///
+/// While much of the binlog is unread, its documents cannot be counted, and its bytes stand in for them.
+fn drain_seconds(interval: Interval) -> Option<f64> {
     if interval.later.role != Role::Active {
         return None;
     }
     if bottleneck::is_keeping_up(interval) {
         return Some(0.0);
     }
-    let backlog_parts: [fn(&Sample) -> u64; 3] = [|s| s.lag_bytes, |s| s.waiting, Sample::rows_to_copy];
-    // The binlog lag is growing. The queue's length varies with every request, so a shorter queue is not progress.
-    if interval.count(|s| s.lag_bytes) > 0 && interval.later.copies().next().is_none() {
-        return None;
+    let is_read = |sample: &Sample| sample.unread_bytes <= sample.lag_bytes / 100;
+    if !is_read(interval.later) {
+        return interval.seconds_to_empty(|s| s.lag_bytes);
     }
-    // Once the whole binlog is read, only the queue is left. `lag_bytes` then falls in large steps, so it is ignored.
-    let is_all_queued = bottleneck == Bottleneck::Index
-        && interval.share(|s| s.reader_blocked) == 0.0
-        && interval.share(|s| s.reader_waiting) > 0.5;
-    backlog_parts
-        .into_iter()
-        .skip(is_all_queued.into())
-        .filter_map(|part| interval.seconds_to_empty(part))
-        .reduce(f64::max)
+    let (documents, rate) = (|s: &Sample| s.waiting + s.rows_to_copy(), interval.rate(|s| s.counts.documents_written));
+    if is_read(interval.earlier) && documents(interval.earlier) > 0 {
+        // New changes keep coming, so only the net fall counts.
+        interval.seconds_to_empty(documents)
+    } else {
+        (rate > 0.0).then(|| documents(interval.later) as f64 / rate)
+    }
 }
 
 #[cfg(test)]
@@ -144,7 +142,14 @@ mod tests {
     }
 
     fn behind(lag_seconds: f64, lag_bytes: u64) -> Sample {
-        Sample { role: Role::Active, lag_seconds, lag_bytes, retention_seconds: Some(100), ..Sample::default() }
+        Sample {
+            role: Role::Active,
+            lag_seconds,
+            lag_bytes,
+            unread_bytes: lag_bytes,
+            retention_seconds: Some(100),
+            ..Sample::default()
+        }
     }
 
     #[test]
@@ -156,9 +161,13 @@ mod tests {
 
     #[test]
     fn time_to_drain_follows_the_queue_once_the_log_is_read() {
-        let all_along = Duration::from_secs(5);
-        let later = Sample { waiting: 200, reader_waiting: all_along, index_saturated: all_along, ..behind(28.0, 990) };
-        assert_eq!(status(&Sample { waiting: 300, ..behind(24.0, 1000) }, &later).drain_seconds, Some(10.0));
+        let read = |waiting| Sample { waiting, unread_bytes: 0, ..behind(28.0, 990) };
+        assert_eq!(status(&read(300), &read(200)).drain_seconds, Some(10.0));
+        assert_eq!(status(&read(200), &read(300)).drain_seconds, None);
+        // The queue has only grown because the binlog was being read.
+        let mut later = read(200);
+        later.counts.documents_written = 500;
+        assert_eq!(status(&behind(24.0, 1000), &later).drain_seconds, Some(2.0));
     }
 
     #[test]

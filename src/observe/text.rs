@@ -39,6 +39,7 @@ impl Status {
             summary_lines
                 .push(("Lag", format!("{}, {}{drain}", format_seconds(now.lag_seconds), HumanBytes(now.lag_bytes))));
         }
+        summary_lines.extend(now.live_delay_seconds.map(|delay| ("Live delay", format_seconds(delay))));
         if let Some(margin) = self.purge_margin_seconds {
             let older = now.logs_before_checkpoint.map(|files| format!("; older files on the server: {files}"));
             summary_lines.push(("Purge margin", format!("{}{}", format_seconds(margin), older.unwrap_or_default())));

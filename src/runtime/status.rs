@@ -25,9 +25,12 @@ impl Sampler {
         let [reader_waiting, reader_working, reader_blocked] = self.monitor.reader.totals();
         let [_, busy, saturated] = self.monitor.writer.totals();
         let checkpoint = self.store.get::<Position>(CHECKPOINT).ok().flatten();
+        let (lag, live_delay) = source.lags(&engine);
         Sample {
             role: Role::Active,
-            lag_seconds: source.lag(&engine).as_secs_f64(),
+            lag_seconds: lag.as_secs_f64(),
+            live_delay_seconds: Some(live_delay.as_secs_f64()),
+            unread_bytes: source.bytes_after(&engine.position, &engine.position),
             lag_bytes: source.bytes_after(&engine.acknowledged, &engine.position),
             retention_seconds: source.retention_seconds(),
             logs_before_checkpoint: checkpoint.as_ref().and_then(|checkpoint| source.files_before(&checkpoint.point)),
@@ -54,12 +57,6 @@ impl Sampler {
             tables: engine.tables,
             ..base(checkpoint, self.engine.dead_letters(LETTERS_SHOWN))
         }
-    }
-
-    /// The bytes of binlog that the stream has yet to read, as far as is known.
-    pub fn unread_bytes(&self) -> u64 {
-        let position = self.engine.place().position.point;
-        self.monitor.source.bytes_after(&position, &position)
     }
 }
 

@@ -148,3 +148,24 @@ fn the_lag_of_a_stopped_process_is_the_age_of_the_first_commit_since() {
     let status = binary.status();
     assert!(status["role"] == "stopped" && lag(&status) >= 1.0 && status["lag_bytes"].as_u64() > Some(0), "{status}");
 }
+
+#[test]
+fn the_live_delay_is_told_from_the_age_of_a_backlog() {
+    let ledger = Ledger::new(5);
+    let (proxy, binary) = ledger.behind_proxy();
+    let _running = following(&binary);
+    let live_delay = |status: &Value| status["live_delay_seconds"].as_f64().unwrap();
+    proxy.provoke(IndexFault::RefuseRequests(503), || ledger.add(100..=2000, "NULL"));
+    until("a backlog with no live change", || {
+        let status = binary.status();
+        lag(&status) > 2.0 && live_delay(&status) == 0.0
+    });
+    ledger.sql("UPDATE ledger SET revision = 7 WHERE id = 3");
+    until("the live change to be late too", || {
+        let status = binary.status();
+        (1.0..lag(&status)).contains(&live_delay(&status))
+    });
+    proxy.heal();
+    ledger.assert_settles(&binary);
+    until("no delay", || live_delay(&binary.status()) == 0.0);
+}
