@@ -18,7 +18,8 @@ struct Setup {
 }
 
 /// How positions are kept and when a commit is visible: these differ with GTIDs and without.
-const POSITIONS: &[&str] = &["following::", "replay::", "transactions::", "wait::an_idle", "verify::under_load"];
+const POSITIONS: &[&str] =
+    &["following::", "replay::", "transactions::", "scopes::", "wait::an_idle", "verify::under_load"];
 /// How values and schema changes are logged: these differ between versions only.
 const FORMATS: &[&str] = &["values::", "keys::", "charsets::", "schema::", "random::"];
 const LOGIN: &[&str] = &["tls::", "refusals::"];
