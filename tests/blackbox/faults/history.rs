@@ -11,7 +11,7 @@ use crate::support::{Binlog2es, MySqlOptions, MySqlServer, Running, scratch};
 
 const LOST: &[&str] = &["is lost", "copying all tables again"];
 
-/// It says what happened, and ends equal by a copy and a sweep.
+/// It says what happened, and ends equal by a copy and a clean-up.
 #[track_caller]
 fn assert_copies_again(ledger: &Ledger, binary: &Binlog2es, running: &Running) {
     ledger.assert_settles(binary);
@@ -33,7 +33,7 @@ fn after_a_purge_it_copies_again_and_sweeps_only_its_own() {
     ledger.sql("DELETE FROM archive WHERE id < 5");
     server.purge_binlogs();
     binary.catch_up().warns(LOST);
-    assert!(ledger.cluster.document(&ledger.index, "900").is_some(), "a foreign document was swept");
+    assert!(ledger.cluster.document(&ledger.index, "900").is_some(), "a foreign document was deleted");
     ledger.cluster.delete(&ledger.index, "900");
     ledger.assert_indexed();
     ledger.assert_documents(&archived, &ledger.index("archive"));
