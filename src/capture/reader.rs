@@ -91,7 +91,7 @@ impl Reader {
             self.monitor.reader.enter(ReaderState::Waiting as usize);
             let received = log.receive()?;
             self.monitor.reader.enter(ReaderState::Working as usize);
-            self.unreported_bytes += received.raw.len() as u64;
+            self.unreported_bytes += received.size() as u64;
             received.decode(&mut |entry: Entry<'_>, position: &Position| self.take(entry, position))?;
         }
         Ok(())

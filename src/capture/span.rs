@@ -68,13 +68,17 @@ impl Replay {
         let (mut log, mut unchecked) = (Log::open(server, from)?, 0);
         while !log.position().point.reaches(end) {
             let received = log.receive()?;
-            progress(received.raw.len())?;
-            unchecked += received.raw.len();
-            received.decode(&mut |entry: Entry<'_>, position: &Position| self.take(entry, position))?;
-            if unchecked > LOOK_EVERY {
-                unchecked = 0;
-                self.fit();
-            }
+            progress(received.size())?;
+            received.decode(&mut |entry: Entry<'_>, position: &Position| {
+                // Counted by entries, because one compressed event can hold any number of rows.
+                unchecked += if let Entry::Rows { rows, .. } = entry { rows.len() } else { 0 };
+                self.take(entry, position)?;
+                if unchecked > LOOK_EVERY {
+                    unchecked = 0;
+                    self.fit();
+                }
+                Ok(())
+            })?;
         }
         Ok(())
     }

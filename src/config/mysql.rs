@@ -22,6 +22,16 @@ pub enum SslMode {
     VerifyIdentity,
 }
 
+impl SslMode {
+    pub fn verifies_authority(self) -> bool {
+        matches!(self, Self::VerifyCa | Self::VerifyIdentity)
+    }
+
+    pub fn verifies_host(self) -> bool {
+        self == Self::VerifyIdentity
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MysqlUrl {
     /// An IPv6 address has no brackets.

@@ -1,44 +1,70 @@
 //! MySQL's compressed transactions and MariaDB's compressed events. Memory grows only with bytes really inflated.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use mysql_common::io::ParseBuf;
+use flate2::CrcReader;
+use mysql_common::io::ReadMysqlExt;
 
-use super::wire::HEADER;
+use super::wire::{CHECKSUM, HEADER, event_size};
 
-/// Calls `visit` with each event inside a transaction payload, one at a time.
-pub fn each_event(payload: &[u8], mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    const END: u64 = 0;
-    const ALGORITHM: u64 = 2;
-    let mut rest = ParseBuf(payload);
-    let mut algorithm = None;
+/// Calls `visit` with each event inside a transaction payload, while that arrives. Only one of them is held at a time.
+///
+/// `payload` is the whole event, of `size` bytes. Its checksum comes last, so the second argument of `visit` says whether
+/// the payload is known to be intact. That is true only for the last event, which is the commit.
+pub fn each_event(
+    mut payload: impl BufRead,
+    size: usize,
+    checksummed: bool,
+    mut visit: impl FnMut(&[u8], bool) -> Result<()>,
+) -> Result<()> {
+    let size = size.saturating_sub(if checksummed { CHECKSUM } else { 0 });
+    let mut summed = CrcReader::new(payload.by_ref().take(size as u64));
+    summed.read_exact(&mut [0; HEADER])?;
+    let (mut events, mut event) = (inflating(&mut summed)?, Vec::new());
     loop {
-        let field = rest.checked_eat_lenenc_int().context("cut short")?;
-        if field == END {
-            break;
-        }
-        let value = rest.checked_eat_lenenc_str().context("cut short")?;
-        if field == ALGORITHM {
-            algorithm = ParseBuf(value).checked_eat_lenenc_int();
-        }
-    }
-    let mut events: Box<dyn BufRead> = match algorithm {
-        Some(0) => Box::new(BufReader::new(zstd::Decoder::with_buffer(rest.0)?)),
-        Some(255) => Box::new(rest.0),
-        _ => bail!("unknown compression"),
-    };
-    let mut event = Vec::new();
-    while !events.fill_buf()?.is_empty() {
         event.resize(HEADER, 0);
         events.read_exact(&mut event)?;
-        let size = u32::from_le_bytes(event[9..13].try_into()?) as usize;
+        let size = event_size(&event);
         ensure!((HEADER..=1 << 30).contains(&size), "an inner event has an impossible size");
         events.by_ref().take((size - HEADER) as u64).read_to_end(&mut event)?;
         ensure!(event.len() == size, "an inner event is cut short");
-        visit(&event)?;
+        if events.fill_buf()?.is_empty() {
+            break;
+        }
+        visit(&event, false)?;
     }
-    Ok(())
+    drop(events);
+
+    let (sum, unread, mut trailer) = (summed.crc().sum().to_le_bytes(), summed.get_ref().limit(), Vec::new());
+    payload.take(CHECKSUM as u64 + 1).read_to_end(&mut trailer)?;
+    ensure!(unread == 0 && trailer.len() == if checksummed { CHECKSUM } else { 0 }, "its size is wrong");
+    ensure!(!checksummed || trailer == sum, "its checksum is wrong");
+    visit(&event, true)
+}
+
+/// Reads the fields at the start of a payload's body, and returns a reader of the events after them.
+fn inflating<'a>(body: &'a mut impl BufRead) -> Result<Box<dyn BufRead + 'a>> {
+    const END: u64 = 0;
+    const ALGORITHM: u64 = 2;
+    let mut algorithm = None;
+    loop {
+        let field = body.read_lenenc_int()?;
+        if field == END {
+            break;
+        }
+        let length = body.read_lenenc_int()?;
+        let mut value = body.by_ref().take(length);
+        if field == ALGORITHM {
+            algorithm = Some(value.read_lenenc_int()?);
+        }
+        io::copy(&mut value, &mut io::sink())?;
+    }
+    Ok(match algorithm {
+        Some(0) => Box::new(BufReader::new(zstd::Decoder::with_buffer(body)?)),
+        Some(255) => Box::new(body),
+        _ => bail!("unknown compression"),
+    })
 }
 
 /// A MariaDB event whose first `plain` bytes are not compressed.

@@ -4,12 +4,14 @@
 //! [`Entry::End`] can always resume from it.
 
 use std::fmt;
+use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::compressed;
 use super::gtid::Gtid;
+use super::link::is_broken_link;
 use super::position::{FILE_START, Position, file_number};
 use super::statement::Statement;
 use super::wire::*;
@@ -103,18 +105,27 @@ impl Events {
 
     /// Errors of `visit` pass through unchanged. A fault in the event is [`Damaged`].
     pub fn read(&mut self, raw: &[u8], visit: &mut impl Visit) -> Result<()> {
+        self.read_arriving(raw, &mut io::empty(), visit)
+    }
+
+    /// As [`Self::read`], but of a compressed transaction `raw` may be only the header, with the other bytes in `rest`.
+    pub fn read_arriving(&mut self, raw: &[u8], rest: &mut dyn BufRead, visit: &mut impl Visit) -> Result<()> {
         let (start, mut visit_failed) = (self.offset, false);
-        let result = self.frame(raw, &mut |entry: Entry<'_>, position: &Position| {
+        let result = self.frame(raw, rest, &mut |entry: Entry<'_>, position: &Position| {
             visit(entry, position).inspect_err(|_| visit_failed = true)
         });
-        result.map_err(|error| match visit_failed || error.is::<LostHistory>() {
+        result.map_err(|error| match visit_failed || error.is::<LostHistory>() || is_broken_link(&error) {
             true => error,
             false => Damaged(format!("the event at {}:{start} is damaged: {error}", self.position.point.file)).into(),
         })
     }
 
-    fn frame(&mut self, raw: &[u8], visit: &mut impl Visit) -> Result<()> {
+    fn frame(&mut self, raw: &[u8], rest: &mut dyn BufRead, visit: &mut impl Visit) -> Result<()> {
         let header = Header::parse(raw)?;
+        if header.kind == TRANSACTION_PAYLOAD {
+            self.pass(&header);
+            return self.compressed_transaction(raw.chain(rest), event_size(raw), visit);
+        }
         if HEARTBEATS.contains(&header.kind) {
             return if self.transaction.is_none() { visit(Entry::Idle, &self.position) } else { Ok(()) };
         }
@@ -144,16 +155,30 @@ impl Events {
             _ => {}
         }
         if !artificial {
-            self.is_file_closed = matches!(header.kind, ROTATE | STOP);
-            // Headers hold only the low 32 bits, and one transaction can carry a file past 4 GiB.
-            self.offset += u64::from(header.end.wrapping_sub(self.offset as u32));
-        }
-        if header.kind == TRANSACTION_PAYLOAD {
-            compressed::each_event(body, |inner| self.event(&Header::parse(inner)?, &inner[HEADER..], visit))?;
-            ensure!(self.transaction.is_none(), "a compressed transaction has no end");
-            return Ok(());
+            self.pass(&header);
         }
         self.event(&header, body, visit)
+    }
+
+    fn pass(&mut self, header: &Header) {
+        self.is_file_closed = matches!(header.kind, ROTATE | STOP);
+        // Headers hold only the low 32 bits, and one transaction can carry a file past 4 GiB.
+        self.offset += u64::from(header.end.wrapping_sub(self.offset as u32));
+    }
+
+    /// Its rows are visited before its checksum has arrived. The position moves only after that.
+    fn compressed_transaction(&mut self, payload: impl BufRead, size: usize, visit: &mut impl Visit) -> Result<()> {
+        compressed::each_event(payload, size, self.checksummed, |inner, is_intact| {
+            let mut ends_early = false;
+            self.event(&Header::parse(inner)?, &inner[HEADER..], &mut |entry: Entry<'_>, position: &Position| {
+                ends_early |= !is_intact && matches!(entry, Entry::End { .. } | Entry::Idle | Entry::FileStart);
+                if ends_early { Ok(()) } else { visit(entry, position) }
+            })?;
+            ensure!(!ends_early, "a compressed transaction goes on after its end");
+            Ok(())
+        })?;
+        ensure!(self.transaction.is_none(), "a compressed transaction has no end");
+        Ok(())
     }
 
     fn enter_file(&mut self, created: u32, visit: &mut impl Visit) -> Result<()> {

@@ -1,49 +1,51 @@
 //! The replica connection. It logs in, asks for the log from a file and an offset, and hands over raw events.
+//!
+//! mysql_cdc opens it where it can, and [`login`] does elsewhere. From then on, [`packets`] reads it in both cases.
 
-use std::io::{self, BufReader, Read};
+mod login;
+mod packets;
+
+use std::fmt;
+use std::io::BufRead;
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures_util::StreamExt;
-use mysql_async::prelude::Queryable;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Conn};
+use anyhow::{Context, Result, bail, ensure};
 use mysql_cdc::binlog_client::BinlogClient;
 use mysql_cdc::binlog_events::BinlogEvents;
 use mysql_cdc::binlog_options::BinlogOptions;
 use mysql_cdc::errors::Error as CdcError;
 use mysql_cdc::replica_options::ReplicaOptions;
-use mysql_common::binlog::events::Event;
+use mysql_common::constants::Command;
+use mysql_common::io::ParseBuf;
+use mysql_common::packets::ComBinlogDump;
 use mysql_common::proto::MySerialize;
 use tokio::runtime::Handle;
-use tokio::time::timeout;
 
+use self::packets::Packets;
+pub use self::packets::is_broken_link;
 use super::events::LostHistory;
 use super::position::Point;
 use super::server::Server;
-use super::session::{CONNECT_TIMEOUT, missing_grant};
-use super::wire::FORMAT_DESCRIPTION;
+use super::session::{Identity, missing_grant, server_id_query};
+use super::wire::{HEADER, TRANSACTION_PAYLOAD};
 use crate::config::MysqlUrl;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// The same as mysql_cdc's own limit.
-const READ_TIMEOUT: Duration = Duration::from_secs(11);
-const FULL_PACKET: usize = 0xFF_FFFF;
-const READ_BYTES: usize = 32 << 10;
+/// The memory that stays reserved after a large event.
+const KEPT_BYTES: usize = 1 << 20;
+
+/// The first byte of a packet from the server.
+const OK: u8 = 0;
+const ERROR: u8 = 0xFF;
 
 /// Blocks, so it belongs on a thread of its own.
 pub struct Link {
-    transport: Transport,
+    packets: Packets,
     packet: Vec<u8>,
     account: Arc<str>,
-}
-
-enum Transport {
-    Cdc(BufReader<TcpStream>),
-    /// For what mysql_cdc cannot do: TLS, an empty password, other authentication plugins.
-    Async(Box<BinlogStream>, Handle),
 }
 
 /// How much of the log is wanted.
@@ -57,9 +59,8 @@ pub enum Extent {
 impl Link {
     /// Fails with [`LostHistory`] if another server has the address.
     pub fn open(server: &Server, from: &Point, extent: Extent) -> Result<Self> {
-        let runtime = Handle::current();
-        // This also gives mysql_cdc the connect time-out and the clear refusals that it lacks.
-        let (conn, identity) = runtime.block_on(server.pool.connect())?;
+        // An SQL connection goes first. It finds out whether to use TLS, and gives the remedy for a refused login.
+        let (_, identity) = Handle::current().block_on(server.pool.connect())?;
         if identity.server != from.server {
             server.reconnect();
             bail!(LostHistory(format!("server {} has taken the place of {}", identity.server, from.server)));
@@ -69,44 +70,36 @@ impl Link {
         let offset = u32::try_from(from.offset)?;
         let suits_cdc = !identity.encrypted && extent == Extent::Stream;
         let plain = if suits_cdc { open_cdc(server.url(), replica_id, &from.file, offset)? } else { None };
-        let transport = match plain {
-            Some(events) => Transport::Cdc(BufReader::with_capacity(READ_BYTES, socket_of(events))),
+        let packets = match plain {
+            Some(events) => Packets::over(socket_of(events))?,
             None => {
-                let request = BinlogStreamRequest::new(replica_id).with_filename(from.file.as_bytes());
-                let stream = runtime.block_on(open_async(conn, request.with_pos(from.offset), &identity.account))?;
-                Transport::Async(Box::new(stream), runtime)
+                let request = ComBinlogDump::new(replica_id).with_filename(from.file.as_bytes()).with_pos(offset);
+                request_log(server.url(), &identity, &request).context("cannot open the replica link")?
             }
         };
-        Ok(Self { transport, packet: Vec::new(), account: identity.account })
+        Ok(Self { packets, packet: Vec::new(), account: identity.account })
     }
 
     /// The next event, with its header and checksum. A heartbeat comes each second.
-    pub fn next(&mut self) -> Result<&[u8]> {
+    ///
+    /// A compressed transaction is one event of any size, so only its header is returned. The reader has the rest.
+    pub fn next(&mut self) -> Result<(&[u8], &mut dyn BufRead)> {
         self.packet.clear();
-        self.packet.shrink_to(FULL_PACKET / 16);
-        match &mut self.transport {
-            Transport::Cdc(socket) => {
-                read_packet(socket, &mut self.packet).context("the replica link broke")?;
-                match self.packet.as_slice() {
-                    [0, event @ ..] => Ok(event),
-                    [0xFF, low, high, text @ ..] => {
-                        let message = String::from_utf8_lossy(text.get(6..).unwrap_or(text));
-                        Err(refusal(&self.account, u16::from_le_bytes([*low, *high]), &message))
-                    }
-                    _ => bail!("MySQL ended the replica link"),
-                }
-            }
-            Transport::Async(stream, runtime) => loop {
-                let read = || runtime.block_on(async { timeout(READ_TIMEOUT, stream.next()).await });
-                let next = catch_unwind(AssertUnwindSafe(read)).map_err(|_| anyhow!("the replica link was garbled"))?;
-                let event = next.context("the replica link went silent")?.context("MySQL ended the replica link")?;
-                let event = event.map_err(|error| async_refusal(&self.account, error))?;
-                // The library follows a compressed transaction with its contents. Those are read from the original.
-                if event.footer().get_checksum_enabled() {
-                    reassemble(&event, &mut self.packet);
-                    return Ok(&self.packet);
-                }
-            },
+        self.packet.shrink_to(KEPT_BYTES);
+        self.packets.begin()?;
+        self.packets.read_up_to(1 + HEADER, &mut self.packet)?;
+        if !matches!(self.packet[..], [OK, _, _, _, _, TRANSACTION_PAYLOAD, ..]) {
+            self.packets.read_up_to(usize::MAX, &mut self.packet)?;
+        }
+        if let [OK, event @ ..] = self.packet.as_slice() {
+            return Ok((event, &mut self.packets));
+        }
+        let refusal = Refusal::parse(&self.packet).context("MySQL ended the replica link")?;
+        match refusal.code {
+            1045 | 1227 => bail!(missing_grant(&self.account, &refusal.message)),
+            // A network failure on the server has this code too, but that error never reaches us.
+            1236 => bail!(LostHistory(format!("MySQL cannot send its log from there ({})", refusal.message))),
+            _ => bail!("MySQL ended the replica link: {refusal}"),
         }
     }
 }
@@ -140,56 +133,65 @@ fn socket_of(events: BinlogEvents) -> TcpStream {
     }
 }
 
-/// Appends the next packet, joining the parts of one that is 16 MB or more.
-fn read_packet(socket: &mut impl Read, packet: &mut Vec<u8>) -> io::Result<()> {
-    loop {
-        let mut header = [0; 4];
-        socket.read_exact(&mut header)?;
-        let (start, length) = (packet.len(), u32::from_le_bytes(header) as usize & FULL_PACKET);
-        packet.resize(start + length, 0);
-        socket.read_exact(&mut packet[start..])?;
-        if length < FULL_PACKET {
-            return Ok(());
-        }
+/// For what mysql_cdc cannot do: TLS, an empty password, and some changes of authentication plugin.
+fn request_log(url: &MysqlUrl, identity: &Identity, request: &ComBinlogDump<'_>) -> Result<Packets> {
+    let mut packets = login::log_in(url, identity.encrypted)?;
+    // The link holds no lock, so the server may wait longer for it than for our other connections.
+    let settings = format!(
+        "SET NAMES utf8mb4, @master_heartbeat_period = {}, @master_binlog_checksum = @@global.binlog_checksum, \
+         @mariadb_slave_capability = 4, net_write_timeout = CAST(GREATEST(@@global.net_write_timeout, 60) AS UNSIGNED)",
+        HEARTBEAT.as_nanos()
+    );
+    query(&mut packets, &settings)?;
+    // Behind a load balancer, this connection may have reached another server than the SQL connection did.
+    let server = query(&mut packets, server_id_query(identity.mariadb))?;
+    ensure!(server == identity.server.as_bytes(), "another server has taken MySQL's address");
+    packets.command(&serialized(request))?;
+    Ok(packets)
+}
+
+/// Runs a statement that returns one value or none.
+fn query(packets: &mut Packets, sql: &str) -> Result<Vec<u8>> {
+    packets.command(&[&[Command::COM_QUERY as u8], sql.as_bytes()].concat())?;
+    let mut receive = || accepted(packets.receive()?);
+    if receive()?.starts_with(&[OK]) {
+        return Ok(Vec::new());
+    }
+    let (_column, _end_of_columns, row, _end_of_rows) = (receive()?, receive()?, receive()?, receive()?);
+    let value = ParseBuf(&row).checked_eat_lenenc_str();
+    Ok(value.with_context(|| format!("MySQL gave an unexpected answer to {sql}"))?.to_vec())
+}
+
+fn serialized(packet: &impl MySerialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    packet.serialize(&mut bytes);
+    bytes
+}
+
+/// Fails if the packet is an error.
+fn accepted(packet: Vec<u8>) -> Result<Vec<u8>> {
+    match Refusal::parse(&packet) {
+        Some(refusal) => bail!("{refusal}"),
+        None => Ok(packet),
     }
 }
 
-async fn open_async(mut conn: Conn, request: BinlogStreamRequest<'_>, account: &str) -> Result<BinlogStream> {
-    let open = async {
-        let period = HEARTBEAT.as_nanos();
-        // The link holds no lock, so the server may wait longer for it than for our other connections.
-        let write_timeout = "net_write_timeout = CAST(GREATEST(@@global.net_write_timeout, 60) AS UNSIGNED)";
-        conn.query_drop(format!(
-            "SET @master_heartbeat_period = {period}, @mariadb_slave_capability = 4, {write_timeout}"
-        ))
-        .await?;
-        conn.get_binlog_stream(request).await
-    };
-    timeout(CONNECT_TIMEOUT, open).await.context("cannot open the replica link")?.map_err(|e| async_refusal(account, e))
+struct Refusal {
+    code: u16,
+    message: String,
 }
 
-/// The event's bytes as they came, so that the checksum is verified in one place for both transports.
-fn reassemble(event: &Event, raw: &mut Vec<u8>) {
-    event.header().serialize(raw);
-    raw.extend_from_slice(event.data());
-    if event.header().event_type_raw() == FORMAT_DESCRIPTION {
-        raw.extend(event.footer().get_checksum_alg().ok().flatten().map(|algorithm| algorithm as u8));
-    }
-    raw.extend(event.checksum().into_iter().flatten());
-}
-
-fn async_refusal(account: &str, error: mysql_async::Error) -> anyhow::Error {
-    match error {
-        mysql_async::Error::Server(refused) => refusal(account, refused.code, &refused.message),
-        error => anyhow::Error::new(error).context("the replica link broke"),
+impl Refusal {
+    fn parse(packet: &[u8]) -> Option<Self> {
+        let [ERROR, low, high, text @ ..] = packet else { return None };
+        // An error before the login has no SQL state.
+        let message = if let [b'#', _, _, _, _, _, message @ ..] = text { message } else { text };
+        Some(Self { code: u16::from_le_bytes([*low, *high]), message: String::from_utf8_lossy(message).into() })
     }
 }
 
-fn refusal(account: &str, code: u16, message: &str) -> anyhow::Error {
-    match code {
-        1045 | 1227 => missing_grant(account, message).into(),
-        // A network failure on the server has this code too, but that error never reaches us.
-        1236 => LostHistory(format!("MySQL cannot send its log from there ({message})")).into(),
-        _ => anyhow!("MySQL ended the replica link: {message} ({code})"),
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.message, self.code)
     }
 }

@@ -1,5 +1,7 @@
 //! The binlog as a stream of entries from a position. Every call here blocks.
 
+use std::io::BufRead;
+
 use anyhow::Result;
 use tokio::runtime::Handle;
 
@@ -8,6 +10,7 @@ use super::link::{Extent, Link};
 use super::position::{FILE_START, Point, Position};
 use super::server::Server;
 use super::statement::{Effect, Statement};
+use super::wire::event_size;
 use crate::table::TableName;
 
 pub struct Log {
@@ -47,7 +50,8 @@ impl Log {
 
     /// Waits for one event, at most until the next heartbeat.
     pub fn receive(&mut self) -> Result<Received<'_>> {
-        Ok(Received { raw: self.link.next()?, events: &mut self.events })
+        let (raw, rest) = self.link.next()?;
+        Ok(Received { raw, rest, events: &mut self.events })
     }
 
     pub fn read_to(&mut self, end: &Point, visit: &mut impl Visit) -> Result<()> {
@@ -66,13 +70,20 @@ fn ends_old_file(server: &Server, point: &Point) -> Result<bool> {
 
 /// An event that has arrived. Waiting and decoding are separate calls, so that each can be timed.
 pub struct Received<'a> {
-    pub raw: &'a [u8],
+    raw: &'a [u8],
+    /// The body of a compressed transaction, which arrives while it is decoded.
+    rest: &'a mut dyn BufRead,
     events: &'a mut Events,
 }
 
 impl Received<'_> {
+    /// Its bytes in the binlog.
+    pub fn size(&self) -> usize {
+        event_size(self.raw)
+    }
+
     pub fn decode(self, visit: &mut impl Visit) -> Result<()> {
-        self.events.read(self.raw, visit)
+        self.events.read_arriving(self.raw, self.rest, visit)
     }
 }
 

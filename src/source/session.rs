@@ -19,7 +19,7 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_SESSIONS: usize = 8;
 /// The largest packet that MySQL sends.
-const MAX_PACKET: usize = 1 << 30;
+pub const MAX_PACKET: usize = 1 << 30;
 
 /// A session inherits the global variables and whatever `init_connect` sets. This replaces each setting that could
 /// refuse one of our queries, cut its result short, change its values or keep a lock. The SQL modes that stay decide
@@ -150,8 +150,7 @@ impl Pool {
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         let account = format!("{}@{}", quote_identifier(user), quote_identifier(host)).into();
         let mariadb = version.contains("MariaDB");
-        let id = if mariadb { "SELECT CONCAT(@@server_id)" } else { "SELECT @@server_uuid" };
-        let server: String = conn.query_first(id).await?.unwrap_or_default();
+        let server: String = conn.query_first(server_id_query(mariadb)).await?.unwrap_or_default();
         let identity = Identity {
             server: server.into(),
             mariadb,
@@ -168,8 +167,8 @@ impl Pool {
         let tls = SslOpts::default()
             .with_root_certs(url.ssl_ca.iter().map(|path| path.clone().into()).collect())
             .with_disable_built_in_roots(url.ssl_ca.is_some())
-            .with_danger_accept_invalid_certs(!matches!(url.ssl_mode, SslMode::VerifyCa | SslMode::VerifyIdentity))
-            .with_danger_skip_domain_validation(url.ssl_mode != SslMode::VerifyIdentity);
+            .with_danger_accept_invalid_certs(!url.ssl_mode.verifies_authority())
+            .with_danger_skip_domain_validation(!url.ssl_mode.verifies_host());
         OptsBuilder::default()
             .ip_or_hostname(&url.host)
             .tcp_port(url.port)
@@ -194,7 +193,8 @@ impl Pool {
             Error::Driver(DriverError::NoClientSslFlagFromServer) => {
                 fault("turn TLS on in the server, or lower ssl-mode in --mysql").into()
             }
-            Error::Io(IoError::Tls(tls)) if tls.to_string().contains("certificate") => {
+            // A handshake that was cut may mention the certificate too, even if the mode does not verify it.
+            Error::Io(IoError::Tls(tls)) if tls.to_string().contains("certificate verify failed") => {
                 fault("give the CA that signed the server's certificate as ssl-ca, and a host that it names").into()
             }
             _ => fault("check the host and the port in --mysql, and that the server is running").outage(Side::Source).into(),
@@ -264,6 +264,11 @@ impl Drop for Session<'_> {
             self.pool.idle.lock().push((conn, self.identity.clone()));
         }
     }
+}
+
+/// Gives [`Identity::server`]. The limit overrides an inherited `sql_select_limit`.
+pub fn server_id_query(mariadb: bool) -> &'static str {
+    if mariadb { "SELECT CONCAT(@@server_id) LIMIT 1" } else { "SELECT @@server_uuid LIMIT 1" }
 }
 
 /// The number of the error, if the server refused the query.

@@ -49,9 +49,15 @@ impl Header {
     pub fn parse(raw: &[u8]) -> Result<Self> {
         let mut bytes = ParseBuf(raw.get(..HEADER).context("cut short")?);
         let (seconds, kind, server) = (bytes.eat_u32_le(), bytes.eat_u8(), bytes.eat_u32_le());
-        ensure!(bytes.eat_u32_le() as usize == raw.len(), "its size is wrong");
+        // A transaction payload is read while it arrives, so its size is checked at its end.
+        ensure!(bytes.eat_u32_le() as usize == raw.len() || kind == TRANSACTION_PAYLOAD, "its size is wrong");
         Ok(Self { seconds, kind, server, end: bytes.eat_u32_le(), flags: bytes.eat_u16_le() })
     }
+}
+
+/// The size that an event's header gives, or 0 if the header is cut short.
+pub fn event_size(raw: &[u8]) -> usize {
+    raw.get(9..).and_then(|rest| rest.first_chunk()).map_or(0, |size| u32::from_le_bytes(*size) as usize)
 }
 
 /// The GTID, whether the transaction lasts until a commit, and the time of that commit.

@@ -11,6 +11,7 @@ mod following;
 mod host;
 mod keys;
 mod kills;
+mod links;
 mod mariadb;
 mod operator;
 mod oracle;

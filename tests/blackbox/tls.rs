@@ -1,6 +1,7 @@
 //! Each `ssl-mode`, with the meaning that the mysql client gives it.
 
 use crate::scenario::numbered_rows;
+use crate::support::proxy::TcpProxy;
 use crate::support::{Binlog2es, Case, Certificates, HostedCase, MySqlOptions};
 
 fn serving(certificates: &Certificates) -> HostedCase {
@@ -53,6 +54,19 @@ fn a_wrong_authority_or_name_is_refused() {
     }
     connecting(&binlog2es, &case, "SOMETIMES", None).run(&["run"]).refuses("ssl-mode");
     assert_works(&case, connecting(&binlog2es, &case, "VERIFY_CA", Some(&certificates)));
+}
+
+/// A wrong certificate stops a running process, and an outage does not.
+#[test]
+fn a_cut_handshake_is_an_outage_and_not_a_wrong_certificate() {
+    let case = serving(&Certificates::issue("127.0.0.1"));
+    let proxy = TcpProxy::start(&case.mysql.url);
+    let binlog2es = case.follow(&["t"]).set("--mysql", format!("{}?ssl-mode=REQUIRED", case.url_at(proxy.port)));
+    // The certificates end within this range, and what follows them in the handshake is longer than a step.
+    for bytes in (1000..2600).step_by(200) {
+        proxy.cut_after(bytes);
+        binlog2es.run(&["run"]).refuses("that the server is running");
+    }
 }
 
 #[test]

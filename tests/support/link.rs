@@ -1,4 +1,4 @@
-//! Which of binlog2es's two replica links a test uses. They share no transport code, so both need testing.
+//! Which of binlog2es's two replica links a test uses. They log in through different code, so both need testing.
 
 use super::setting;
 

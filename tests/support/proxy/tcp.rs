@@ -24,6 +24,7 @@ struct Link {
     /// Cancelled to make the connections that were opened under it silent for good.
     silenced: CancellationToken,
     bytes_per_second: Option<usize>,
+    most_bytes: Option<usize>,
     damage: Option<Vec<u8>>,
 }
 
@@ -57,6 +58,11 @@ impl TcpProxy {
     /// Closes every open connection.
     pub fn cut(&self) {
         std::mem::take(&mut self.link.lock().cut).cancel();
+    }
+
+    /// Closes each new connection once the server has sent this much on it.
+    pub fn cut_after(&self, bytes: usize) {
+        self.link.lock().most_bytes = Some(bytes);
     }
 
     /// Limits what the server sends on each connection.
@@ -113,8 +119,9 @@ async fn connect(mut client: TcpStream, link: Arc<Mutex<Link>>) -> std::io::Resu
     Ok(())
 }
 
-async fn answer(mut server: ReadHalf<'_>, client: &mut WriteHalf<'_>, link: &Mutex<Link>) -> std::io::Result<()> {
+async fn answer(server: ReadHalf<'_>, client: &mut WriteHalf<'_>, link: &Mutex<Link>) -> std::io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
+    let mut server = server.take(link.lock().most_bytes.map_or(u64::MAX, |bytes| bytes as u64));
     loop {
         let length = server.read(&mut buffer).await?;
         if length == 0 {
