@@ -80,7 +80,8 @@ fn assert_survives_kills(case: &Case, binlog2es: &Binlog2es) {
                 });
             }
             std::thread::sleep(Duration::from_millis(fastrand::u64(..300)));
-            running.kill();
+            let log = running.kill().stderr;
+            assert!(!log.contains("more than --memory allows"), "a table was read again as a whole");
         }
     });
     binlog2es.catch_up();
@@ -96,16 +97,31 @@ fn under_load() {
     assert_survives_kills(&case, &binlog2es);
 }
 
-#[test]
-fn with_a_backlog_larger_than_memory() {
+/// The backlog has `parts` transactions of 2 MB. Between them are old states of the row that the reader watches.
+fn assert_survives_kills_with_a_backlog(parts: u32) {
     let case = Case::private(MySqlOptions::default());
     let binlog2es = load(&case).set("--memory", "16MiB");
     binlog2es.catch_up();
-    for part in 1..=20 {
-        case.sql(&format!("INSERT INTO ticket SELECT -{part}000 - n, REPEAT(SHA2(n, 256), 500) FROM {}", series(60)));
+    let (mut session, rows) = (case.session(), series(63));
+    for part in 1..=parts {
+        session.sql(&format!(
+            "INSERT INTO ticket SELECT -{part}000 - n, REPEAT(SHA2(n, 256), 500) FROM {rows};
+             UPDATE billing_event SET quantity = quantity + 1 WHERE id = 1"
+        ));
     }
     case.sql(&format!("CALL recalculate({BILLS})"));
     assert_survives_kills(&case, &binlog2es);
+}
+
+#[test]
+fn with_a_backlog_larger_than_memory() {
+    assert_survives_kills_with_a_backlog(20);
+}
+
+#[test]
+#[ignore = "reads a backlog of 340 MB again after each kill"]
+fn with_a_backlog_twenty_times_the_memory() {
+    assert_survives_kills_with_a_backlog(170);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The real binary against real servers. It is one test program because linking is slow. See docs/testing.md.
 
 mod all_clear;
+mod backlog;
 mod cascades;
 mod charsets;
 mod copy;

@@ -40,6 +40,9 @@ pub enum IndexFault {
     EmptyReply,
     /// Every request, bulk or not, waits this long first.
     Delay(Duration),
+    /// The index takes this many items a second, one request after another in the order of their arrival. At 0, requests
+    /// wait until another fault is set.
+    Throttle(u32),
     /// Not applied, and acknowledged at once: an index of unlimited speed.
     AcceptAll,
 }
@@ -69,6 +72,8 @@ struct Shared {
     traffic: Mutex<Traffic>,
     items_seen: AtomicUsize,
     withheld: Mutex<Vec<Request>>,
+    /// Held by the request that a throttled index is working on. This lock is fair.
+    turn: tokio::sync::Mutex<()>,
     /// Kept unparsed, so that noting them does not delay the reply.
     acknowledged: Mutex<Option<Vec<(Bytes, Instant)>>>,
 }
@@ -94,6 +99,7 @@ impl IndexProxy {
             traffic: Mutex::default(),
             items_seen: AtomicUsize::default(),
             withheld: Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
             acknowledged: Mutex::default(),
         });
         let router = Router::new().fallback(handle).layer(DefaultBodyLimit::disable()).with_state(shared.clone());
@@ -191,6 +197,10 @@ impl Shared {
         let body = request.body.clone();
         respond(match fault {
             IndexFault::None | IndexFault::Delay(_) => self.count(body, self.forward(request).await),
+            IndexFault::Throttle(_) => {
+                self.take_turn(bulk::items(&body).count()).await;
+                self.count(body, self.forward(request).await)
+            }
             IndexFault::AcceptAll => self.count(body.clone(), (StatusCode::OK, bulk::all_accepted(&body).into())),
             IndexFault::RefuseItems(every) => self.refuse_items(request, every).await,
             IndexFault::RefuseRequests(status) => refusal(status, "circuit_breaking_exception"),
@@ -204,6 +214,17 @@ impl Shared {
             IndexFault::HtmlPage => return Html("<html><body>Down for maintenance</body></html>").into_response(),
             IndexFault::EmptyReply => (StatusCode::OK, bulk::all_accepted(b"").into()),
         })
+    }
+
+    async fn take_turn(&self, items: usize) {
+        let _turn = self.turn.lock().await;
+        let fault = || *self.fault.lock();
+        while fault() == IndexFault::Throttle(0) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        if let IndexFault::Throttle(per_second @ 1..) = fault() {
+            tokio::time::sleep(Duration::from_secs(items as u64) / per_second).await;
+        }
     }
 
     fn count(&self, body: Bytes, reply: Reply) -> Reply {
