@@ -14,7 +14,7 @@ use test_support::proxy::IndexProxy;
 use test_support::usage::Usage;
 
 /// The index's own time to take one document.
-fn round_trips(trial: &Trial, index: &Http, query: &str) -> Vec<Duration> {
+pub fn round_trips(trial: &Trial, index: &Http, query: &str) -> Vec<Duration> {
     let hit = trial.case.cluster.hits(&trial.case.index("billing_result")).remove(0);
     (0..100).map(|_| timed(|| limit::bulk(index, &hit.index, query, limit::lines("index", &hit))).0).collect()
 }

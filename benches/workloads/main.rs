@@ -2,6 +2,7 @@
 //!
 //!     cargo bench --bench workloads -- [NAME]... [--size BILLS] [--rounds N]
 
+mod behind;
 mod latency;
 mod limit;
 mod report;
@@ -76,6 +77,8 @@ fn main() -> ExitCode {
                 Measure::Copy => throughput::copy_and_verify(&trial),
                 Measure::Steady { per_second, commits } => latency::steady(&trial, per_second, commits),
                 Measure::Wait { rounds } => latency::wait(&trial, rounds),
+                Measure::EditBehindBacklog => behind::edit(&trial),
+                Measure::WaitBehindBacklog => behind::wait_where(&trial),
             }
         };
         match catch_unwind(AssertUnwindSafe(|| report::middle((0..rounds).map(round).collect()))) {

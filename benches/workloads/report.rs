@@ -108,7 +108,9 @@ impl Report {
 
     fn print_under(&mut self, heading: [&'static str; 8], name: &str, cells: [String; 8], note: &str) {
         let row = |name: &str, cells: [String; 8], note: &str| {
-            let cells = cells.map(|cell| format!("{cell:>12}")).concat();
+            // Two spaces always part the columns, even where a cell is wider than its heading.
+            let pad = |(cell, title): (&String, &str)| format!("  {cell:>0$}", title.chars().count().max(9));
+            let cells: String = cells.iter().zip(heading).map(pad).collect();
             println!("{}", format!("{name:18}{}  {note}", cells.trim_end()).trim_end());
         };
         if self.heading.replace(heading) != Some(heading) {

@@ -27,6 +27,10 @@ pub enum Measure {
     Steady { per_second: u64, commits: u64 },
     /// The time from commit until `wait` returns.
     Wait { rounds: u64 },
+    /// The delay of one edited row, while `load` waits for a slow index.
+    EditBehindBacklog,
+    /// The time of `wait --where` for a few rows of `load`, likewise.
+    WaitBehindBacklog,
 }
 
 #[derive(Clone, Default)]
@@ -164,9 +168,10 @@ pub fn all(size: u64) -> Vec<Workload> {
     let ceiling = generate.named("ceiling", "generate, into an index that accepts everything at once").over(instant);
     let one_table = spread(1, size, "all", "").named("one-table", "billing events under a plain rule");
     let revise_all = "UPDATE billing_result SET revision = revision + 1 WHERE id BETWEEN";
-    let updates =
-        filled(double, in_batches(double, 500, |first, last| format!("{revise_all} {first} AND {last}")), double)
-            .named("updates", "every result updated once");
+    let revision =
+        |bills| filled(bills, in_batches(bills, 500, |first, last| format!("{revise_all} {first} AND {last}")), bills);
+    let updates = revision(double).named("updates", "every result updated once");
+    let behind = |measure| Workload { measure, rules: vec![(BILLING[1], BILLING[1], "")], ..revision(3 * size) };
     let mut legacy = payments("id INT PRIMARY KEY", "n", "").named("legacy-charset", "Thai text in tis620");
     legacy.setup += " CHARSET tis620";
     let ignored = "INSERT INTO ignored SELECT n, SHA2(n, 512), NOW() FROM";
@@ -192,6 +197,8 @@ pub fn all(size: u64) -> Vec<Workload> {
             .variant("distant-index", "generate, into an index 20 ms away")
             .over(Route { index_delay: Some(Duration::from_millis(20)), ..direct }),
         recalculation(size).named("recalculate", "five passes over the month: 2.5 changes a key"),
+        recalculation(11 * size)
+            .named("recalculate-large", "recalculate, at 11 times the size: more than memory holds"),
         ceiling.clone(),
         ceiling.variant("ceiling-tls", "ceiling, with TLS to MySQL").over(Route { mysql_tls: true, ..instant }),
         filled(half, format!("CALL trickle({half}, {half})"), half).named("single-rows", "one row a transaction"),
@@ -236,5 +243,9 @@ pub fn all(size: u64) -> Vec<Workload> {
         steady(10_000, 500).named("steady-10000", "commit to acknowledgement at 10,000 changes a second"),
         Workload { measure: Measure::Wait { rounds: (size / 100).min(1000) }, ..filled(1, String::new(), 0) }
             .named("wait", "rounds of commit, wait and search, on an idle source"),
+        behind(Measure::EditBehindBacklog)
+            .named("edit-in-backlog", "one edit, while 3 times the size waits in 64 MiB for 5,000 writes a second"),
+        behind(Measure::WaitBehindBacklog)
+            .named("where-in-backlog", "wait --where for 500 rows of that backlog, alone and 20 at once"),
     ]
 }
