@@ -6,11 +6,14 @@
 use std::time::{Duration, Instant};
 
 const LEAST_BYTES: usize = 32 << 10;
+/// Small enough that a slow index has answered the first requests within a second.
+const FIRST_BYTES: usize = 512 << 10;
 const MOST_BYTES: usize = 4 << 20;
 const FIRST_CONCURRENCY: usize = 4;
 const MOST_CONCURRENCY: usize = 64;
 const QUICK: Duration = Duration::from_millis(300);
-const SLOW: Duration = Duration::from_millis(800);
+const SLOW: Duration = Duration::from_millis(550);
+const OVERLOADED: Duration = Duration::from_secs(8);
 /// Shorter rounds measure noise.
 const ROUND: Duration = Duration::from_millis(500);
 /// About what two cores of an index take in a second.
@@ -43,7 +46,7 @@ struct Round {
 impl Pace {
     pub fn new(memory: usize) -> Self {
         let most_bytes = (memory / FIRST_CONCURRENCY).clamp(LEAST_BYTES, MOST_BYTES);
-        let (bytes, concurrency) = (most_bytes.min(1 << 20), FIRST_CONCURRENCY);
+        let (bytes, concurrency) = (most_bytes.min(FIRST_BYTES), FIRST_CONCURRENCY);
         Self {
             bytes,
             concurrency,
@@ -78,7 +81,7 @@ impl Pace {
         } else if took < QUICK && full {
             self.bytes = (self.request_bytes() * 3 / 2).min(self.most_bytes);
         }
-        if took > 10 * SLOW {
+        if took > OVERLOADED {
             return self.slow_down(sent, now);
         }
         if !saturated {
@@ -135,7 +138,7 @@ mod tests {
             let (bytes, concurrency) = (pace.request_bytes() as f64, pace.concurrency() as f64);
             rate = (concurrency * bytes / (away.as_secs_f64() + bytes / 1e7)).min(workers as f64 * 1e7);
             now += Duration::from_secs_f64(bytes / rate) + Duration::from_nanos(1);
-            let sent = now - Duration::from_secs_f64(concurrency * bytes / rate).min(now.elapsed() + 10 * SLOW);
+            let sent = now - Duration::from_secs_f64(concurrency * bytes / rate).min(now.elapsed() + OVERLOADED);
             pace.succeeded(bytes as usize, sent, now, true);
         }
         rate / (workers as f64 * 1e7)

@@ -139,8 +139,10 @@ impl Engine {
         let (views, now, mut groups, mut room) = (&self.views, self.now.instant, Vec::<Group>::new(), bytes as isize);
         self.spaces.serve(|id, space| {
             if is_open(space, views, now) {
-                for line in turn_order(space, lines) {
-                    while let Some(taken) = (room > 0).then(|| space.queue.take(*line)).flatten() {
+                // Live changes go first, but a flood of them leaves half of the request to the other lines.
+                let turns = turn_order(space, lines).iter().map(|&line| (line, 0));
+                for (line, reserved) in [(Line::Live, bytes as isize / 2)].into_iter().chain(turns) {
+                    while let Some(taken) = (room > reserved).then(|| space.queue.take(line)).flatten() {
                         let view = &views[taken.write.view];
                         let row = taken.write.row.as_ref();
                         room -= row.map_or(ACTION_BYTES, |row| view.tally.document_bytes.max(row.size() + ACTION_BYTES))
@@ -318,8 +320,7 @@ fn is_open(space: &Space, views: &SlotMap<ViewId, View>, now: Instant) -> bool {
     space.pause.as_ref().is_none_or(|pause| pause.retry_at <= now) && !is_frozen(space, views)
 }
 
-/// The backlog and the rows read from MySQL go first in turn, so that neither starves. Live changes have a request of
-/// their own besides.
+/// The backlog and the rows read from MySQL go first in turn, so that neither starves.
 fn turn_order(space: &mut Space, lines: Lines) -> &'static [Line] {
     let order: &[Line] = match (lines, space.last_line) {
         (Lines::Live, _) => return &[Line::Live],
