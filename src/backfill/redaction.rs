@@ -26,6 +26,7 @@ struct Restriction {
     /// With `include`, all fields but these go if the table's columns cannot be listed.
     only: Option<BTreeSet<String>>,
     has_filter: bool,
+    is_archive: bool,
 }
 
 impl Restriction {
@@ -47,7 +48,13 @@ impl Restriction {
             .for_each(|(_, field)| _ = fields.remove(&field.to_lowercase()));
         let included = rule.include.as_ref().filter(|_| plan.is_none());
         let only = included.map(|columns| fields_of(columns.iter().map(|column| column.to_lowercase()).collect()));
-        Self { schema_version: view.schema_version(), fields, only, has_filter: rule.filter.is_some() }
+        Self {
+            schema_version: view.schema_version(),
+            fields,
+            only,
+            has_filter: rule.filter.is_some(),
+            is_archive: view.is_archive(),
+        }
     }
 
     fn removes(&self, field: &str) -> bool {
@@ -55,10 +62,15 @@ impl Restriction {
         self.fields.contains(&field) || self.only.as_ref().is_some_and(|only| !only.contains(&field))
     }
 
-    /// Every field that was written is mapped, so an index that maps none of them need not be read.
-    fn may_be_in(&self, mappings: &serde_json::Value, path: &str) -> bool {
+    /// Every field that was written is mapped, so an index that maps none of them need not be read. The exception is
+    /// an archive, whose documents `reindex` carries over as they are, even into a fresh mapping.
+    fn may_be_in(&self, mappings: &serde_json::Value) -> bool {
+        (self.is_archive && (!self.fields.is_empty() || self.only.is_some())) || self.is_mapped_in(mappings, "")
+    }
+
+    fn is_mapped_in(&self, mappings: &serde_json::Value, path: &str) -> bool {
         mappings["properties"].as_object().into_iter().flatten().any(|(name, field)| {
-            self.removes(&format!("{path}{name}")) || self.may_be_in(field, &format!("{path}{name}."))
+            self.removes(&format!("{path}{name}")) || self.is_mapped_in(field, &format!("{path}{name}."))
         })
     }
 }
@@ -108,7 +120,7 @@ impl Redactor {
     /// In the index that is in use, the backfill has already deleted what a filter rejects.
     async fn index(&self, index: &ViewIndex, due: &HashMap<ViewId, Restriction>, is_put_aside: bool) -> Result<()> {
         let filters = is_put_aside && due.values().any(|restriction| restriction.has_filter);
-        if !filters && !due.values().any(|restriction| restriction.may_be_in(&index.index.mappings, "")) {
+        if !filters && !due.values().any(|restriction| restriction.may_be_in(&index.index.mappings)) {
             return Ok(());
         }
         let owners = self.source.engine.owners(&index.name, self.is_live, &[]);

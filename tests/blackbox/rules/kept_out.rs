@@ -98,6 +98,17 @@ fn a_column_that_a_reindex_excludes_leaves_the_generation_that_it_replaces() {
 }
 
 #[test]
+fn a_column_that_a_reindex_excludes_leaves_an_archive_with_a_fresh_mapping() {
+    let (case, binary) = customers();
+    under(&case, &binary, "keep_deleted = true").catch_up();
+    case.sql("DELETE FROM t WHERE id <= 2");
+    under(&case, &binary, "keep_deleted = true\nexclude = ['phone']").ok(&["reindex", "--fresh-mapping"]);
+    let found = stored(&case);
+    assert_eq!(found.len(), 8);
+    assert!(found.values().all(|fields| !fields.contains_key("phone")), "{found:?}");
+}
+
+#[test]
 fn a_column_that_is_excluded_later_leaves_the_older_document_of_a_dead_letter() {
     let (case, binary) = customers();
     let narrow = json!({"mappings": {"properties": {"n": {"type": "byte"}}}});
