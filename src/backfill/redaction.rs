@@ -102,16 +102,19 @@ impl Redactor {
         };
         let due = engine.until(due).await?;
         let Some(&first) = due.keys().next() else { return Ok(()) };
-        for current in self.indices.list(first).await?.into_iter().filter(|index| index.is_written) {
-            let generations = if self.is_live {
-                find_all(&self.indices.cluster, &format!("{}@*", current.name), true).await?
-            } else {
-                Vec::new()
-            };
-            for index in generations.into_iter().filter(|index| index.name != current.index.name) {
-                self.index(&ViewIndex { name: current.name.clone(), index, is_written: true }, &due, true).await?;
-            }
-            self.index(&current, &due, false).await?;
+        let mut in_use = self.indices.list(first).await?;
+        in_use.retain(|index| index.is_written);
+        // By the pattern, since a generation stays when the index that replaced it is deleted.
+        let mut put_aside = match self.is_live {
+            true => find_all(&self.indices.cluster, &format!("{}@*", self.pattern), true).await?,
+            false => Vec::new(),
+        };
+        put_aside.retain(|index| !index.aliases.contains_key(index.public_name()));
+        for index in put_aside {
+            self.index(&ViewIndex { name: index.public_name().into(), index, is_written: true }, &due, true).await?;
+        }
+        for index in &in_use {
+            self.index(index, &due, false).await?;
         }
         due.into_iter().for_each(|(view, restriction)| engine.finish_redaction(view, restriction.schema_version));
         Ok(())

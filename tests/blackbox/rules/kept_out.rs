@@ -86,6 +86,19 @@ fn a_column_that_is_excluded_later_leaves_hidden_generations() {
 }
 
 #[test]
+fn a_column_that_is_excluded_later_leaves_the_generation_of_a_deleted_dated_index() {
+    let (case, binary) = customers();
+    case.sql("UPDATE t SET n = 1 WHERE id = 1");
+    let dated = |keys: &str| binary.clone().rule("t", &case.index("t-{n}"), keys);
+    dated("").catch_up();
+    dated("").ok(&["reindex"]);
+    case.sql("DELETE FROM t WHERE id = 1");
+    dated("").catch_up();
+    case.cluster.call("DELETE", &format!("/{}@2", case.index("t-1")), json!(null));
+    assert_field_leaves(&case, "phone", 7, || dated("exclude = ['phone']").catch_up());
+}
+
+#[test]
 fn a_column_that_a_reindex_excludes_leaves_the_generation_that_it_replaces() {
     let (case, binary) = customers();
     under(&case, &binary, "").catch_up();
