@@ -79,7 +79,14 @@ pub async fn keep_redacted(source: Source, indices: Indices) -> Result<()> {
     let due = |engine: &Engine| engine.redactions_due().map(|view| (view.index().to_owned(), view.is_live())).collect();
     let task = |(pattern, is_live)| {
         let redactor = Redactor { source: source.clone(), indices: indices.clone(), pattern, is_live };
-        async move { redactor.source.monitor.patiently(Side::Index, || redactor.run()).await }
+        async move {
+            // A fault is retried too. It is one index's, and must not end the process.
+            let mut retry = redactor.source.monitor.retry(Side::Index);
+            while let Err(error) = redactor.run().await {
+                tokio::time::sleep(retry.failed(&error)).await;
+            }
+            Ok(())
+        }
     };
     keep_running(&source.engine, due, task).await
 }

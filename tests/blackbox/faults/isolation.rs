@@ -1,5 +1,7 @@
 //! A fault of some rows or of one table must not stop the rest, nor hide its own correction.
 
+use serde_json::json;
+
 use super::ledger::{Ledger, following, numbers};
 use super::replaced_index::{assert_months, monthly_bills};
 use super::spare_cluster::SpareCluster;
@@ -157,4 +159,24 @@ fn rows_that_are_logged_without_blobs_are_read_about_once() {
 #[test]
 fn rows_that_are_logged_minimally_are_read_about_once() {
     assert_rows_are_read_about_once("MINIMAL");
+}
+
+#[test]
+fn a_redaction_that_fails_stalls_no_other_table() {
+    let (case, binary) = two_tables(5);
+    binary.catch_up();
+    let (alias, others) = (case.index("a"), ["a-x", "a-y"].map(|name| case.index(name)));
+    case.cluster.call("DELETE", &format!("/{alias}@1/_alias/{alias}"), json!(null));
+    for index in &others {
+        case.cluster.call("PUT", &format!("/{index}"), json!({"aliases": {&alias: {}}}));
+    }
+    let binary = binary.config("").rule("a", &alias, "exclude = ['n']").rule("b", &case.index("b"), "");
+    let running = binary.start();
+    running.await_warning(&["stands for 2 indices", "trying again"]);
+    case.sql("UPDATE b SET n = 1");
+    binary.wait_for("b");
+    case.assert_followed(&["b"]);
+
+    case.cluster.call("DELETE", &format!("/{}", others[0]), json!(null));
+    until("the column to leave", || case.cluster.document(&format!("{alias}@1"), "1").unwrap().get("n").is_none());
 }
