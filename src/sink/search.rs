@@ -1,5 +1,7 @@
 //! Reading indices back: counts, scans and documents by id.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use reqwest::Method;
 use serde::Deserialize;
@@ -94,7 +96,7 @@ pub async fn sample(cluster: &Cluster, name: &str, fields: &[&str]) -> Result<Ve
 
 /// Every document that was acknowledged when the scan began, without its source.
 pub struct Scan<'a> {
-    cluster: &'a Cluster,
+    cluster: &'a Arc<Cluster>,
     name: String,
     stage: Stage,
 }
@@ -107,12 +109,12 @@ enum Stage {
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(cluster: &'a Cluster, name: &str) -> Self {
+    pub fn new(cluster: &'a Arc<Cluster>, name: &str) -> Self {
         Self { cluster, name: name.into(), stage: Stage::Start(None) }
     }
 
     /// At least the documents that match, of those that are searchable now.
-    pub fn matching(cluster: &'a Cluster, name: &str, query: Value) -> Self {
+    pub fn matching(cluster: &'a Arc<Cluster>, name: &str, query: Value) -> Self {
         Self { cluster, name: name.into(), stage: Stage::Start(Some(query)) }
     }
 
@@ -133,16 +135,15 @@ impl<'a> Scan<'a> {
             }
             Stage::End => return Ok(None),
         };
-        ensure!(page.shards.successful == page.shards.total && !page.timed_out, "some shards could not be scanned");
         self.stage = match page.scroll {
             Some(scroll) if page.hits.hits.len() == PAGE => Stage::Scroll(scroll),
             Some(scroll) => {
-                // It would expire by itself.
-                let _ = self.cluster.call(Method::DELETE, "_search/scroll", &json!({ "scroll_id": scroll })).await;
+                clear_scroll(self.cluster.clone(), scroll).await;
                 Stage::End
             }
             None => Stage::End,
         };
+        ensure!(page.shards.successful == page.shards.total && !page.timed_out, "some shards could not be scanned");
         Ok(Some(page.hits.hits).filter(|hits| !hits.is_empty()))
     }
 
@@ -152,11 +153,25 @@ impl<'a> Scan<'a> {
     }
 }
 
+/// A node allows 500 open scrolls for all its clients, which a scan that keeps failing would use up.
+impl Drop for Scan<'_> {
+    fn drop(&mut self) {
+        if let Stage::Scroll(scroll) = &self.stage {
+            tokio::spawn(clear_scroll(self.cluster.clone(), scroll.clone()));
+        }
+    }
+}
+
+/// If this fails, the scroll expires by itself.
+async fn clear_scroll(cluster: Arc<Cluster>, scroll: String) {
+    let _ = cluster.call(Method::DELETE, "_search/scroll", &json!({ "scroll_id": scroll })).await;
+}
+
 /// The document to fetch.
 #[derive(serde::Serialize)]
 pub struct Lookup {
     #[serde(rename = "_index")]
-    pub index: std::sync::Arc<str>,
+    pub index: Arc<str>,
     #[serde(rename = "_id")]
     pub id: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -180,3 +180,21 @@ fn a_redaction_that_fails_stalls_no_other_table() {
     case.cluster.call("DELETE", &format!("/{}", others[0]), json!(null));
     until("the column to leave", || case.cluster.document(&format!("{alias}@1"), "1").unwrap().get("n").is_none());
 }
+
+#[test]
+fn a_clean_up_that_keeps_failing_leaves_no_scrolls_open() {
+    // More than one page of a scan.
+    let (case, binary) = two_tables(5100);
+    let (_running, index) = (following(&binary), case.index("a"));
+    let block = |blocked| case.cluster.call("PUT", &format!("/{index}/_settings"), json!({"blocks.write": blocked}));
+    let scrolls = |counter: &str| {
+        case.cluster.get(&format!("/{index}/_stats/search"))["_all"]["total"]["search"][counter].as_u64().unwrap()
+    };
+    block(true);
+    case.sql("TRUNCATE a");
+    until("several attempts", || scrolls("scroll_total") + scrolls("scroll_current") >= 6);
+    block(false);
+    binary.wait();
+    case.assert_followed(&["a"]);
+    assert_eq!(scrolls("scroll_current"), 0);
+}
