@@ -231,7 +231,7 @@ impl View {
     }
 
     /// Whether both can write the same document.
-    pub(super) fn shares_documents_with(&self, other: &Self) -> bool {
+    pub fn shares_documents_with(&self, other: &Self) -> bool {
         self.spec.id_head == other.spec.id_head
             && self.is_live() == other.is_live()
             && overlap(self.index(), other.index())

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Outcome, Report, Totals, progress, unless_letters};
 use crate::capture::Replay;
-use crate::engine::Which;
+use crate::engine::{Engine, View, ViewId, Which};
 use crate::runtime::Pipeline;
 use crate::source::locate::Locator;
 use crate::source::position::Start;
@@ -18,6 +18,8 @@ pub async fn replay(pipeline: &Pipeline, start: Start, chosen: impl Which, repor
     let (totals, server) = (Totals::start(pipeline), pipeline.source.server.clone());
     let from = tokio::task::block_in_place(|| Locator::new(&server)?.find(&start))?;
     pipeline.source.reach_head().await?;
+    let siblings = pipeline.engine.until(|engine| Some(archive_siblings(engine, chosen))).await?;
+    let chosen = |view: &View| chosen(view) || siblings.contains(&view.id());
     let mut replay = Replay::begin(&pipeline.engine, &pipeline.rules, chosen);
     let end = pipeline.engine.place().position.point;
 
@@ -35,4 +37,12 @@ pub async fn replay(pipeline: &Pipeline, start: Start, chosen: impl Which, repor
     let letters = progress::of_writes(pipeline, report, pipeline.barrier.make_searchable(chosen)).await?;
     report.line(totals.summary(pipeline, "replayed", changes)).await?;
     Ok(unless_letters(letters))
+}
+
+/// The views that share an archive's ids with a chosen one. A row may have moved to one of them and then been deleted,
+/// so only their part of the binlog has the document's last state.
+fn archive_siblings(engine: &Engine, chosen: impl Which) -> Vec<ViewId> {
+    let archives = Vec::from_iter(engine.views().filter(|view| chosen(view) && view.is_archive()));
+    let is_sibling = |view: &&View| archives.iter().any(|archive| archive.shares_documents_with(view));
+    engine.views().filter(is_sibling).map(View::id).collect()
 }

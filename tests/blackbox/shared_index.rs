@@ -223,3 +223,17 @@ fn a_stopped_table_does_not_hold_up_a_truncate_of_another() {
 fn a_stopped_table_does_not_hold_up_a_delete_from_another() {
     assert_flows_beside_a_stopped_table("DELETE FROM t_a WHERE id <= 5");
 }
+
+#[test]
+fn a_replay_of_one_table_does_not_take_back_a_row_that_moved_within_an_archive() {
+    let case = two_tables();
+    let binary = case.binlog2es().rule("t_*", &case.index("merged"), &format!("{UNIQUE}\nkeep_deleted = true"));
+    let (_running, before) = (following(&binary), case.position());
+    case.sql("UPDATE t_a SET n = -1");
+    move_rows(&case, "DELETE; INSERT");
+    let expected = oracle::documents(all_rows(&case));
+    case.sql("DELETE FROM t_b WHERE id = 1");
+    binary.wait();
+    binary.ok(&["replay", "--from", &before, "--table", "t_a"]);
+    case.assert_documents(&expected, &case.index("merged"));
+}
