@@ -158,11 +158,11 @@ impl Rebuilding {
         let _alone = self.pipeline.indices.lock().await;
         for index in indices::find_all(cluster, &set, true).await? {
             let current = indices::find(cluster, index.public_name()).await?.and_then(|current| current.generation());
-            let is_borrowed = index.generation() <= current.or(Some(0));
+            let is_borrowed = index.generation() <= current.or(Some(0)) || index.generation_name() != index.name;
             let path =
                 if is_borrowed { format!("{}/_alias/{set}", segment(&index.name)) } else { segment(&index.name) };
             cluster.call(Method::DELETE, &path, &serde_json::Value::Null).await?;
-            self.pipeline.engine.forget_index(&index.name);
+            self.pipeline.engine.forget_index(index.generation_name());
         }
         Ok(())
     }
@@ -175,11 +175,22 @@ impl Rebuilding {
                 None => {
                     // A rebuild that was killed before a checkpoint stored it has left its indices.
                     self.drop_unfinished(pattern).await?;
+                    self.make_generations(pattern).await?;
                     self.target_of(pattern, options).await?
                 }
             };
             // Also for a table that has appeared since the rebuild began.
             engine.begin_rebuild(pattern, rebuild);
+        }
+        Ok(())
+    }
+
+    async fn make_generations(&self, pattern: &str) -> Result<()> {
+        let Pipeline { engine, indices, .. } = &self.pipeline;
+        let old = engine.views(|view| (view.is_live() && view.index() == pattern).then(|| view.id())).pop();
+        let Some(old) = old else { return Ok(()) };
+        for index in indices.list(old).await?.into_iter().filter(|index| index.is_written) {
+            swap::make_generation(&indices.cluster, &index.name, &index.index).await?;
         }
         Ok(())
     }
@@ -295,8 +306,10 @@ impl Rebuilding {
             engine.views(|view| self.is_old(view).then(|| view.id())).into_iter().for_each(|view| engine.recheck(view));
         }
         let kept = kept?;
-        let swapped: Vec<_> =
-            swaps.iter().map(|swap| (swap.name.clone(), swap.new.name.clone(), swap.new.identity())).collect();
+        let swapped: Vec<_> = swaps
+            .iter()
+            .map(|swap| (swap.name.clone(), swap.new.generation_name().into(), swap.new.identity()))
+            .collect();
         engine.finish_rebuild(|view| self.patterns.contains(view.index()), &swapped);
         let swapped = swaps.iter().map(|swap| format!("{} now reads from {}", swap.name, swap.new.name));
         Ok(swapped.chain(kept.iter().map(|name| format!("{name} is kept, hidden, for `reindex --rollback`"))).collect())

@@ -143,12 +143,19 @@ fn count_fields(mapping: &Value) -> usize {
 }
 
 impl Index {
+    /// Its name as a generation. An index that somebody else has named has that as an alias, once it was reindexed.
+    pub fn generation_name(&self) -> &str {
+        let is_generation = |name: &&String| name.split_once('@').is_some_and(|(_, end)| end.parse::<u32>().is_ok());
+        let hidden_aliases = self.aliases.iter().filter(|(_, options)| options["is_hidden"] == true);
+        [&self.name].into_iter().chain(hidden_aliases.map(|(alias, _)| alias)).find(is_generation).unwrap_or(&self.name)
+    }
+
     pub fn generation(&self) -> Option<u32> {
-        self.name.rsplit_once('@')?.1.parse().ok()
+        self.generation_name().rsplit_once('@')?.1.parse().ok()
     }
 
     pub fn public_name(&self) -> &str {
-        public_name(&self.name)
+        public_name(self.generation_name())
     }
 
     pub fn maps(&self, field: &str) -> bool {

@@ -26,6 +26,7 @@ pub async fn swap(cluster: &Cluster, swaps: &[Swap], sets: &[(Option<String>, St
     let (mut actions, mut kept) = (Vec::new(), Vec::new());
     for Swap { name, old, new } in swaps {
         let mut aliases = old.as_ref().map(|old| old.aliases.clone()).unwrap_or_default();
+        aliases.retain(|alias, _| old.as_ref().is_none_or(|old| alias != old.generation_name()));
         match old {
             Some(old) if old.name == new.name => {}
             Some(old) if old.name == *name => {
@@ -60,6 +61,18 @@ pub async fn swap(cluster: &Cluster, swaps: &[Swap], sets: &[(Option<String>, St
         configure(cluster, &swap.new.name, json!({ "index.hidden": false })).await?;
     }
     Ok(kept)
+}
+
+/// Makes the index behind the readers' alias `name` a generation, if somebody else has named it. Otherwise neither a
+/// rollback nor a redaction would find it after a swap.
+pub async fn make_generation(cluster: &Cluster, name: &str, index: &Index) -> Result<()> {
+    if index.generation().is_none() && index.name != name {
+        let kept = indices::find_all(cluster, &format!("{name}@*"), true).await?;
+        let generation = kept.iter().filter_map(Index::generation).max().map_or(0, |last| last + 1);
+        let add = json!({ "index": index.name, "alias": generation_name(name, generation), "is_hidden": true });
+        cluster.call(Method::POST, "_aliases", &json!({ "actions": [{ "add": add }] })).await?;
+    }
+    Ok(())
 }
 
 /// Lifts the write block that a swap which was cut short has left on the index. Its alias tells it from a person's.

@@ -152,3 +152,24 @@ fn going_back_asks_before_it_deletes_a_stranger_from_the_previous_index() {
     assert_eq!(case.cluster.indices(&index), [format!("{index}@1")]);
     case.assert_followed(&["t"]);
 }
+
+#[test]
+fn it_goes_back_to_an_index_that_somebody_else_has_named() {
+    let case = Case::new();
+    numbered_rows(&case, 5);
+    let (binlog2es, alias, theirs) = (case.follow(&["t"]), case.index("t"), case.index("t_v1"));
+    case.cluster.call("PUT", &format!("/{theirs}"), json!({"aliases": {&alias: {}}}));
+    let _running = binlog2es.start();
+    for round in 1..=2 {
+        binlog2es.ok(&["reindex"]);
+        case.sql(&format!("UPDATE t SET n = n + 1; DELETE FROM t WHERE id = {round}"));
+        if round == 1 {
+            binlog2es.ok(&["reindex", "--rollback"]);
+            assert_eq!(case.cluster.indices(&alias), [&*theirs]);
+        }
+        binlog2es.wait();
+        case.assert_followed(&["t"]);
+    }
+    assert_eq!(case.cluster.indices(&alias), [format!("{alias}@2")]);
+    assert_eq!(case.cluster.indices(&format!("{alias}@0")), [theirs]);
+}

@@ -99,6 +99,15 @@ fn a_column_that_is_excluded_later_leaves_the_generation_of_a_deleted_dated_inde
 }
 
 #[test]
+fn a_column_that_is_excluded_later_leaves_a_hidden_index_that_somebody_else_has_named() {
+    let (case, binary) = customers();
+    case.cluster.call("PUT", &format!("/{}", case.index("t_v1")), json!({"aliases": {case.index("t"): {}}}));
+    under(&case, &binary, "").catch_up();
+    under(&case, &binary, "").ok(&["reindex"]);
+    assert_field_leaves(&case, "phone", 8, || under(&case, &binary, "exclude = ['phone']").catch_up());
+}
+
+#[test]
 fn a_column_that_a_reindex_excludes_leaves_the_generation_that_it_replaces() {
     let (case, binary) = customers();
     under(&case, &binary, "").catch_up();
