@@ -11,17 +11,20 @@ use tokio::time::timeout;
 
 use super::verify::{Comparison, VerifyOptions};
 use super::{Outcome, Report, is_mass_deletion, patterns_of, progress};
-use crate::engine::{Paused, View, Which};
+use crate::deliver::{Edit, Indices, ViewIndex};
+use crate::engine::{LEAST_VERSION, Paused, View, Which};
 use crate::fault::{Fault, Side};
 use crate::runtime::Pipeline;
-use crate::sink::cluster::segment;
+use crate::sink::cluster::{Cluster, segment};
 use crate::sink::indices::{self, Index, rebuild_alias, set_alias};
+use crate::sink::lease;
+use crate::sink::search::{self, Hit, Scan};
 use crate::sink::swap::{self, Swap};
-use crate::sink::{lease, search};
 use crate::state::Rebuild;
 
 /// How long the readers' index may stand still for a swap.
 const LONGEST_FREEZE: std::time::Duration = std::time::Duration::from_secs(60);
+const IDS_AT_ONCE: usize = 250;
 
 #[derive(Debug, Clone, clap::Args, Serialize, Deserialize)]
 pub struct ReindexOptions {
@@ -255,11 +258,40 @@ impl Rebuilding {
                 swap::carry_over(&self.pipeline.indices.cluster, &old.name, &new.name).await?;
             }
         }
+        archives.drop_moved_documents().await?;
         // That may have brought along the old form of a live row, or a place that it has left since.
         Comparison::new(&self.pipeline, &VerifyOptions::default(), true, report)
             .run(|view| archives.is_new(view))
             .await?;
         Ok(!left_out.is_empty())
+    }
+
+    /// While the previous index was put aside, a row may have moved to another index or routing, and then been deleted.
+    /// MySQL cannot tell of it any more, so the readers' indices say where its document belongs.
+    async fn drop_moved_documents(&self) -> Result<()> {
+        let Pipeline { engine, indices, barrier, .. } = &self.pipeline;
+        let goes_back = |view: &View| view.rebuild() == Some(Rebuild::Previous);
+        let moves =
+            |view: &View| self.is_new(view) && goes_back(view) && view.verified_plan().is_some_and(|plan| plan.moves());
+        for pattern in patterns_of(&self.pipeline, moves) {
+            let views = Self { patterns: [pattern.clone()].into(), ..self.clone() };
+            for Swap { name, old, new } in views.swaps().await? {
+                let index = ViewIndex { name, index: new, is_written: true };
+                let mut scan = Scan::new(&indices.cluster, &index.index.name);
+                while let Some(hits) = scan.next().await? {
+                    // The readers' indices must not be behind what the scan shows.
+                    barrier.make_searchable(|view| views.is_old(view)).await?;
+                    let moved = moved(&indices.cluster, &pattern, old.as_ref(), hits).await?;
+                    let delete = |hit: Hit| Edit { version: hit.version + 1, hit, source: None };
+                    indices.edit(&index, &Vec::from_iter(moved.into_iter().map(delete))).await?;
+                }
+            }
+            engine
+                .views(|view| views.is_new(view).then(|| view.id()))
+                .into_iter()
+                .for_each(|view| engine.note_written(view));
+        }
+        Ok(())
     }
 
     /// What readers would lose, if that is more than they can be assumed to accept.
@@ -314,4 +346,20 @@ impl Rebuilding {
         let swapped = swaps.iter().map(|swap| format!("{} now reads from {}", swap.name, swap.new.name));
         Ok(swapped.chain(kept.iter().map(|name| format!("{name} is kept, hidden, for `reindex --rollback`"))).collect())
     }
+}
+
+/// Those of our documents whose ids the readers' indices have only elsewhere: outside `old`, or under another routing.
+async fn moved(cluster: &Cluster, pattern: &str, old: Option<&Index>, hits: Vec<Hit>) -> Result<Vec<Hit>> {
+    let mut moved = Vec::new();
+    for hits in hits.chunks(IDS_AT_ONCE) {
+        let ids = Vec::from_iter(hits.iter().map(|hit| hit.id.as_str()));
+        let found = search::with_ids(cluster, &Indices::search_name(pattern, None), &ids).await?;
+        let has_moved = |hit: &&Hit| {
+            let mut same_id = found.iter().filter(|other| other.id == hit.id).peekable();
+            let is_here = |other: &Hit| old.is_some_and(|old| old.name == other.index) && other.routing == hit.routing;
+            hit.version >= LEAST_VERSION && same_id.peek().is_some() && !same_id.any(is_here)
+        };
+        moved.extend(hits.iter().filter(has_moved).cloned());
+    }
+    Ok(moved)
 }

@@ -94,6 +94,14 @@ pub async fn sample(cluster: &Cluster, name: &str, fields: &[&str]) -> Result<Ve
     Ok(ask::<Page>(cluster, &format!("{}/_search?ignore_unavailable=true", segment(name)), &body).await?.hits.hits)
 }
 
+/// The searchable documents that have these ids, in any of the indices of `name` and under any routing.
+pub async fn with_ids(cluster: &Cluster, name: &str, ids: &[&str]) -> Result<Vec<Hit>> {
+    let body = json!({ "size": 10_000, "version": true, "_source": false, "query": { "ids": { "values": ids } } });
+    let page: Page = ask(cluster, &format!("{}/_search?ignore_unavailable=true", segment(name)), &body).await?;
+    ensure!(page.shards.successful == page.shards.total && !page.timed_out, "some shards could not be searched");
+    Ok(page.hits.hits)
+}
+
 /// Every document that was acknowledged when the scan began, without its source.
 pub struct Scan<'a> {
     cluster: &'a Arc<Cluster>,

@@ -173,3 +173,24 @@ fn it_goes_back_to_an_index_that_somebody_else_has_named() {
     assert_eq!(case.cluster.indices(&alias), [format!("{alias}@2")]);
     assert_eq!(case.cluster.indices(&format!("{alias}@0")), [theirs]);
 }
+
+#[test]
+fn going_back_does_not_double_an_archived_row_that_moved_meanwhile() {
+    for (index, keys) in [("t-{n}", ""), ("t-0", "routing = 'n'")] {
+        let case = Case::new();
+        numbered_rows(&case, 8);
+        if !keys.is_empty() {
+            case.cluster.call("PUT", &format!("/{}", case.index(index)), json!({"settings": {"number_of_shards": 3}}));
+        }
+        let binlog2es = case.binlog2es().rule("t", &case.index(index), &format!("keep_deleted = true\n{keys}"));
+        let _running = binlog2es.start();
+        binlog2es.wait();
+        binlog2es.ok(&["reindex"]);
+        case.sql("UPDATE t SET n = id WHERE id <= 5");
+        let expected = case.expected("t");
+        case.sql("DELETE FROM t WHERE id <= 6");
+        binlog2es.wait();
+        binlog2es.ok(&["reindex", "--rollback"]);
+        case.assert_documents(&expected, &case.index("t-*"));
+    }
+}
