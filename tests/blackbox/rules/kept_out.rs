@@ -120,11 +120,15 @@ fn a_column_that_a_reindex_excludes_leaves_the_generation_that_it_replaces() {
 }
 
 #[test]
-fn a_column_that_a_reindex_excludes_leaves_an_archive_with_a_fresh_mapping() {
+fn an_excluded_column_leaves_an_archive_whose_fresh_mapping_lacks_it() {
     let (case, binary) = customers();
-    under(&case, &binary, "keep_deleted = true").catch_up();
-    case.sql("DELETE FROM t WHERE id <= 2");
-    under(&case, &binary, "keep_deleted = true\nexclude = ['phone']").ok(&["reindex", "--fresh-mapping"]);
+    let archive = |keys: &str| under(&case, &binary, &format!("keep_deleted = true\n{keys}"));
+    archive("").catch_up();
+    case.sql("DELETE FROM t WHERE id <= 2; ALTER TABLE t DROP phone");
+    archive("").ok(&["reindex", "--fresh-mapping"]);
+    case.sql("ALTER TABLE t ADD phone VARCHAR(16)");
+    archive("exclude = ['phone']").catch_up();
+    assert_eq!(case.cluster.fields(&case.index("t")).get("phone"), None);
     let found = stored(&case);
     assert_eq!(found.len(), 8);
     assert!(found.values().all(|fields| !fields.contains_key("phone")), "{found:?}");
