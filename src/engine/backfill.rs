@@ -267,10 +267,21 @@ impl Engine {
     pub fn redactions_due(&self) -> impl Iterator<Item = &View> {
         let can_begin = |view: &View| match view.schema {
             SchemaState::Verified => view.backfill.oldest_window().is_none_or(|first| Some(first) > view.redaction),
-            SchemaState::Missing | SchemaState::Halted { .. } => true,
+            SchemaState::Missing | SchemaState::Halted { .. } => !self.shares_include_with(view, |schema| {
+                matches!(schema, SchemaState::Unverified | SchemaState::Halted { .. })
+            }),
             SchemaState::Unverified | SchemaState::Rechecking(_) => false,
         };
         self.views().filter(move |view| view.redaction.is_some() && view.delivery == Delivery::Open && can_begin(view))
+    }
+
+    /// Whether the view's rule has an `include`, and a table whose schema is in such a state.
+    ///
+    /// A name in it may then be misspelt, and a redaction would remove the column that was meant, for good.
+    pub(super) fn shares_include_with(&self, view: &View, is_such: impl Fn(&SchemaState) -> bool) -> bool {
+        let rule = &view.spec.rule;
+        rule.include.is_some()
+            && self.views().any(|other| other.spec.rule.table == rule.table && is_such(&other.schema))
     }
 
     /// Does nothing if the view's index may have been replaced since `schema_version`.

@@ -62,8 +62,12 @@ impl Engine {
                 SchemaState::Unverified => view.backfill.oldest_window().is_none_or(|cause| cause <= window),
                 _ => !is_stuck && is_due(view.backfill.oldest_window()),
             };
+            let redaction_is_put_off = || {
+                view.verified_plan().is_none()
+                    && self.shares_include_with(view, |schema| matches!(schema, SchemaState::Halted { .. }))
+            };
             !has_work
-                && (is_stuck || !is_due(view.redaction))
+                && (is_stuck || !is_due(view.redaction) || redaction_is_put_off())
                 && self.spaces.of(view).all(|space| gives_up(space) || !owes(space, window))
         };
         self.stream.hold.is_none() && self.views().filter(|view| which(view)).all(is_done)

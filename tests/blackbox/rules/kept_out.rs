@@ -72,6 +72,24 @@ fn a_column_that_is_left_out_of_include_leaves_the_documents_of_deleted_rows() {
 }
 
 #[test]
+fn a_misspelt_include_takes_no_column_from_an_archive() {
+    let (case, binary) = customers();
+    case.sql("CREATE TABLE t_old LIKE t; INSERT INTO t_old SELECT * FROM t");
+    let archive =
+        |keys: &str| binary.clone().rule("t*", &case.index("{@table}"), &format!("keep_deleted = true\n{keys}"));
+    archive("").catch_up();
+    case.sql("DELETE FROM t WHERE id <= 2; DROP TABLE t_old");
+    archive("").catch_up();
+    let including = |name: &str| archive(&format!("include = ['id', 'n', '{name}', 'big', 'ratio', 'extra']"));
+    assert_field_leaves(&case, "phone", 8, || {
+        let running = including("nmae").start();
+        including("nmae").run(&["wait"]).refuses("`nmae`");
+        running.stop();
+        including("name").catch_up()
+    });
+}
+
+#[test]
 fn a_column_that_was_renamed_leaves_the_documents_of_deleted_rows() {
     assert_leaves_the_archive("rename = { phone = 'mobile' }", "exclude = ['phone']", "mobile");
 }
