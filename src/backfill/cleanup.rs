@@ -1,10 +1,11 @@
 //! The end of a backfill: deleting our documents whose rows are gone.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{Source, find_rows};
 use crate::deliver::{Edit, Indices, ViewIndex};
 use crate::engine::{Judgement, LEAST_VERSION, Owner, Owners, SchemaState, ViewId, Window};
+use crate::fault::{Fault, Side};
 use crate::sink::search::{self, Hit, Scan};
 use crate::state::Cleanup;
 
@@ -79,6 +80,12 @@ impl Cleaner<'_> {
             edits.append(&mut doubtful);
             deleted += edits.len();
             self.indices.edit(self.index, &edits).await?;
+        }
+        if scan.found_no_shards {
+            let closed = Fault::new(format!("{name} is closed, so it cannot be cleaned up"), "open the index");
+            // An archive's old indices may be closed for good, and it loses no document with its row.
+            let owners = engine.owners(name, self.is_live, self.backfills);
+            ensure!(owners.all().all(|owner| owner.is_archive), closed.outage(Side::Index));
         }
         if foreign > 0 {
             tracing::warn!(

@@ -145,6 +145,9 @@ impl Redactor {
                 self.indices.edit(index, &edits).await?;
             }
         }
+        if scan.found_no_shards {
+            tracing::warn!("{} is closed, and may still hold what the rules keep out", index.index.name);
+        }
         if edited > 0 {
             search::refresh(&self.indices.cluster, std::slice::from_ref(&index.index.name)).await?;
             tracing::info!("removed what the rules keep out from {edited} documents of {}", index.index.name);

@@ -107,6 +107,8 @@ pub struct Scan<'a> {
     cluster: &'a Arc<Cluster>,
     name: String,
     stage: Stage,
+    /// Set if the index turned out to be closed or gone, so that its documents are not known.
+    pub found_no_shards: bool,
 }
 
 enum Stage {
@@ -118,12 +120,12 @@ enum Stage {
 
 impl<'a> Scan<'a> {
     pub fn new(cluster: &'a Arc<Cluster>, name: &str) -> Self {
-        Self { cluster, name: name.into(), stage: Stage::Start(None) }
+        Self { cluster, name: name.into(), stage: Stage::Start(None), found_no_shards: false }
     }
 
     /// At least the documents that match, of those that are searchable now.
     pub fn matching(cluster: &'a Arc<Cluster>, name: &str, query: Value) -> Self {
-        Self { cluster, name: name.into(), stage: Stage::Start(Some(query)) }
+        Self { cluster, name: name.into(), stage: Stage::Start(Some(query)), found_no_shards: false }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<Hit>>> {
@@ -143,6 +145,7 @@ impl<'a> Scan<'a> {
             }
             Stage::End => return Ok(None),
         };
+        self.found_no_shards = page.shards.total == 0;
         self.stage = match page.scroll {
             Some(scroll) if page.hits.hits.len() == PAGE => Stage::Scroll(scroll),
             Some(scroll) => {

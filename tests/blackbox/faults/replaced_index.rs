@@ -155,3 +155,17 @@ fn the_new_index_is_filled_when_a_rollover_moves_the_alias() {
     roll_over(&ledger);
     assert_followed_after_rollover(&ledger, &binary, "000002");
 }
+
+#[test]
+fn a_truncate_reaches_an_index_that_was_closed_at_the_time() {
+    let case = Case::new();
+    let binary = monthly_bills(&case);
+    let running = following(&binary);
+    let november = case.cluster.indices(&case.index("2026-11")).remove(0);
+    case.cluster.call("POST", &format!("/{november}/_close"), Value::Null);
+    case.sql("TRUNCATE bills; INSERT INTO bills (id, day) VALUES (5, '2026-12-05')");
+    running.await_warning(&["is closed", "open the index"]);
+    case.cluster.call("POST", &format!("/{november}/_open"), Value::Null);
+    binary.wait();
+    assert_months(&case);
+}
