@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, segment};
+use super::cluster::{Cluster, Refusal, segment};
 use super::indices::{self, Index, OWN, generation_name, own_alias};
 use super::search;
 use crate::fault::Fault;
@@ -119,7 +119,17 @@ async fn configure(cluster: &Cluster, name: &str, settings: Value) -> Result<()>
 pub async fn carry_over(cluster: &Cluster, from: &str, to: &str) -> Result<()> {
     search::refresh(cluster, &[from.into()]).await?;
     let body = json!({ "conflicts": "proceed", "source": { "index": from }, "dest": { "index": to, "version_type": "external" } });
-    let done = cluster.call_within(Duration::from_secs(7 * 24 * 3600), Method::POST, "_reindex", &body).await?;
+    let refused = || {
+        let cause = format!("{to} does not take all the documents that keep_deleted has kept in {from}");
+        Fault::new(cause, "run `reindex` into a mapping that takes their values")
+    };
+    let done = match cluster.call_within(Duration::from_secs(7 * 24 * 3600), Method::POST, "_reindex", &body).await {
+        // The reply has the status of the refused documents, and no error of its own.
+        Err(error) if Refusal::of(&error).is_some_and(|refusal| refusal.status == 400 && refusal.kind.is_empty()) => {
+            bail!(refused())
+        }
+        done => done?,
+    };
     ensure!(done["failures"] == json!([]), "{to} did not take all the documents of {from}");
     Ok(())
 }

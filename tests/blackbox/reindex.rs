@@ -194,3 +194,20 @@ fn going_back_does_not_double_an_archived_row_that_moved_meanwhile() {
         case.assert_documents(&expected, &case.index("t-*"));
     }
 }
+
+#[test]
+fn it_says_so_if_the_previous_index_refuses_an_archived_row() {
+    let case = Case::new();
+    numbered_rows(&case, 5);
+    let index = case.index("t");
+    case.cluster.call("PUT", &format!("/{index}"), json!({"mappings": {"properties": {"n": {"type": "byte"}}}}));
+    let binlog2es = case.binlog2es().rule("t", &index, "keep_deleted = true");
+    binlog2es.catch_up();
+    binlog2es.ok(&["reindex", "--fresh-mapping"]);
+    case.sql("UPDATE t SET n = 1000 WHERE id = 1");
+    let expected = case.expected("t");
+    case.sql("DELETE FROM t WHERE id = 1");
+    binlog2es.catch_up();
+    binlog2es.run(&["reindex", "--rollback", "--yes"]).refuses("documents that keep_deleted has kept");
+    case.assert_documents(&expected, &index);
+}
