@@ -54,7 +54,8 @@ pub(super) async fn read_keys(source: &Source, read: KeyRead) -> Result<Option<u
             let selected = source.server.select(plan, query, 2 * most_bytes).await?;
             found.extend(selected.changes.into_iter().map(|change| (view, change)));
             (bytes, head) = (bytes + selected.bytes, Some(selected.head));
-            if !selected.whole || bytes > 4 * most_bytes {
+            // One key is always read to the end, however large its row.
+            if read.keys.len() > 1 && (!selected.whole || bytes > 4 * most_bytes) {
                 complete = false;
                 break 'tables;
             }

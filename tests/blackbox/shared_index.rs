@@ -237,3 +237,14 @@ fn a_replay_of_one_table_does_not_take_back_a_row_that_moved_within_an_archive()
     binary.ok(&["replay", "--from", &before, "--table", "t_a"]);
     case.assert_documents(&expected, &case.index("merged"));
 }
+
+#[test]
+fn a_row_larger_than_a_read_leaves_its_earlier_dated_index() {
+    let case = two_tables();
+    case.sql("ALTER TABLE t_a ADD note LONGTEXT; UPDATE t_a SET note = REPEAT('x', 3000000) WHERE id = 1");
+    let binary = case.binlog2es().rule("t_*", &case.index("{period}"), UNIQUE).set("--memory", "16MiB");
+    binary.catch_up();
+    case.sql("UPDATE t_a SET period = '2026-12' WHERE id <= 3");
+    binary.catch_up();
+    assert_estate(&case, &estate(all_rows(&case), |row| case.index(&row.document["period"].text())));
+}
