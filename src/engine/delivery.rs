@@ -137,12 +137,14 @@ impl Engine {
         }
         let (version, live) = (self.next_version(0)?, self.spaces.usage().live);
         let (views, now, mut groups, mut room) = (&self.views, self.now.instant, Vec::<Group>::new(), bytes as isize);
+        // The first rows of a job count as live too, and an edit must not wait for those.
+        let newest = lines == Lines::Live;
         self.spaces.serve(|id, space| {
             if is_open(space, views, now) {
                 // Live changes go first, but a flood of them leaves half of the request to the other lines.
                 let turns = turn_order(space, lines).iter().map(|&line| (line, 0));
                 for (line, reserved) in [(Line::Live, bytes as isize / 2)].into_iter().chain(turns) {
-                    while let Some(taken) = (room > reserved).then(|| space.queue.take(line)).flatten() {
+                    while let Some(taken) = (room > reserved).then(|| space.queue.take(line, newest)).flatten() {
                         let view = &views[taken.write.view];
                         let row = taken.write.row.as_ref();
                         room -= row.map_or(ACTION_BYTES, |row| view.tally.document_bytes.max(row.size() + ACTION_BYTES))

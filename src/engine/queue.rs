@@ -181,10 +181,11 @@ impl Queue {
         }
     }
 
-    /// Hands out the oldest write of the line.
-    pub fn take(&mut self, line: Line) -> Option<Taken> {
+    /// Hands out the oldest write of the line, or else the newest.
+    pub fn take(&mut self, line: Line, newest: bool) -> Option<Taken> {
         let slot = loop {
-            let slot = self.lines[line as usize].slots.pop_front()?;
+            let slots = &mut self.lines[line as usize].slots;
+            let slot = if newest { slots.pop_back() } else { slots.pop_front() }?;
             if is_in_line(&self.entries, slot, line) {
                 break slot;
             }
