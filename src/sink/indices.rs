@@ -158,6 +158,10 @@ impl Index {
         public_name(self.generation_name())
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.settings.get("index.verified_before_close").is_some_and(|value| value == "true")
+    }
+
     pub fn maps(&self, field: &str) -> bool {
         !field.split('.').fold(&self.mappings, |at, part| &at["properties"][part]).is_null()
     }

@@ -160,7 +160,11 @@ impl<'a> Comparison<'a> {
             stream::iter(views.clone()).map(|view| self.table(view)).buffered(2).try_collect().await?;
         let listed = source.monitor.patiently(Side::Index, || indices.list(first)).await?;
         let mut documents = 0;
+        // An archive's old indices may be closed for good.
+        let is_archive = engine.view(first, View::is_archive).unwrap_or_default();
         for index in &listed {
+            let closed = Fault::new(format!("{} is closed, so it cannot be verified", index.name), "open the index");
+            ensure!(is_archive || !index.index.is_closed(), closed);
             documents +=
                 source.monitor.patiently(Side::Index, || search::count(&indices.cluster, &index.index.name)).await?;
         }

@@ -157,6 +157,17 @@ fn the_new_index_is_filled_when_a_rollover_moves_the_alias() {
 }
 
 #[test]
+fn verify_does_not_take_a_closed_index_for_an_empty_one() {
+    let case = Case::new();
+    let binary = monthly_bills(&case);
+    binary.catch_up();
+    let november = case.cluster.indices(&case.index("2026-11")).remove(0);
+    case.cluster.call("POST", &format!("/{november}/_close"), Value::Null);
+    case.sql("DELETE FROM bills WHERE day < '2026-12-01'");
+    binary.run(&["verify"]).refuses("is closed");
+}
+
+#[test]
 fn a_truncate_reaches_an_index_that_was_closed_at_the_time() {
     let case = Case::new();
     let binary = monthly_bills(&case);
