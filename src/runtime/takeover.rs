@@ -142,27 +142,10 @@ impl Candidate<'_> {
         Ok(self.store.get(VERSION)?.unwrap_or(0))
     }
 
-    /// Another server's documents would be overwritten and deleted, whether its process is running or not.
     fn refuse_other_source(&self, seen: &Seen) -> Result<()> {
-        let theirs = &seen.terms;
         // With a checkpoint of its own, this is no newcomer: its server has moved.
-        let is_same_source = self.store.has(CHECKPOINT) || self.terms.has_source_of(theirs);
-        if theirs.holder != self.terms.holder && !(theirs.id_prefix == self.terms.id_prefix && is_same_source) {
-            bail!(Fault::new(
-                format!(
-                    "{} feeds {} from the server at {}, with the id_prefix {:?}",
-                    theirs.description,
-                    theirs.indices.join(", "),
-                    theirs.address,
-                    theirs.id_prefix
-                ),
-                format!(
-                    "give each server an id_prefix that does not start another's; or, if that one is gone for good, {}",
-                    lease::removal(&seen.name)
-                )
-            ));
-        }
-        Ok(())
+        let is_same_source = self.store.has(CHECKPOINT) || self.terms.has_source_of(&seen.terms);
+        Ok(seen.refuse_other_source(&self.terms, is_same_source)?)
     }
 
     /// Waits until the lease is released, or has stood still for its term. None if it has gone.

@@ -84,6 +84,23 @@ pub struct Seen {
     pub revision: Revision,
 }
 
+impl Seen {
+    /// Another server's documents would be overwritten and deleted, whether its process is running or not.
+    pub fn refuse_other_source(&self, ours: &Terms, is_same_source: bool) -> Result<(), Fault> {
+        let Terms { holder, description, indices, address, id_prefix, .. } = &self.terms;
+        if *holder == ours.holder || (*id_prefix == ours.id_prefix && is_same_source) {
+            return Ok(());
+        }
+        let (indices, removal) = (indices.join(", "), removal(&self.name));
+        Err(Fault::new(
+            format!("{description} feeds {indices} from the server at {address}, with the id_prefix {id_prefix:?}"),
+            format!(
+                "give each server an id_prefix that does not start another's; or, if that one is gone for good, {removal}"
+            ),
+        ))
+    }
+}
+
 /// The primary term and the sequence number. The index has one shard, so these order all changes of all leases.
 pub type Revision = (u64, u64);
 
@@ -159,7 +176,7 @@ impl Lease {
         Ok(all)
     }
 
-    /// Extends the lease to the index of a table that has appeared. Fails if a live process writes to that index.
+    /// Extends the lease to the index of a table that has appeared. Fails if it is a live process's, or another server's.
     pub async fn extend_to(&self, cluster: &Cluster, index: &str) -> Result<()> {
         if self.written.lock().await.0.indices.iter().any(|known| known == index) {
             return Ok(());
@@ -167,6 +184,10 @@ impl Lease {
         // Written first and checked second, so that of two processes at least one sees the other.
         let checked = async {
             self.renew(cluster, |terms| terms.indices.push(index.into())).await?;
+            let wanted = Terms { indices: vec![index.into()], ..self.terms().await };
+            for seen in read_all(cluster).await?.iter().filter(|seen| wanted.overlaps(&seen.terms)) {
+                seen.refuse_other_source(&wanted, wanted.has_source_of(&seen.terms))?;
+            }
             for rival in self.rivals(cluster).await? {
                 let is_gone = rival.terms.ceiling < wall_clock() && revoke(cluster, &rival).await?;
                 ensure!(is_gone, rival.terms.conflict());

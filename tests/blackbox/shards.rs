@@ -87,7 +87,7 @@ fn two_servers_of_64_tables_end_equal_to_their_union_under_load_and_kills() {
 }
 
 #[test]
-fn no_server_sweeps_or_reindexes_away_anothers_documents() {
+fn no_server_cleans_up_or_reindexes_away_anothers_documents() {
     let server = MySqlServer::with(&[]);
     let north = Ledger::new(20);
     let south = Ledger::of(twin(&north, &server), 30);
@@ -134,4 +134,17 @@ fn a_second_server_without_a_prefix_of_its_own_is_refused() {
         let expected = prefixed(first_prefix.unwrap_or_default(), first.expected("ledger"));
         first.assert_documents(&expected.collect(), &first.index);
     }
+}
+
+#[test]
+fn a_table_that_appears_does_not_take_the_index_of_a_stopped_server() {
+    let (first, server) = (Ledger::new(20), MySqlServer::with(&[]));
+    first.binary().catch_up();
+    let second = twin(&first, &server);
+    // With no rule, a table's index has its name.
+    second.sql(&format!("CREATE TABLE {} (id INT PRIMARY KEY)", second.index("lease")));
+    let running = following(&second.binlog2es().set("--table", second.index("le*")));
+    second.sql(&format!("CREATE TABLE {0} (id INT PRIMARY KEY); INSERT INTO {0} VALUES (1)", first.index));
+    running.await_log("give each server an id_prefix");
+    first.assert_indexed();
 }
