@@ -42,7 +42,7 @@ pub struct Owners {
 #[derive(Default)]
 struct Claim {
     owners: Vec<Owner>,
-    /// The lowest version of the backfills that are being cleaned up.
+    /// The highest version of the backfills that are being cleaned up.
     cleaned_below: Option<u64>,
     /// Whether a low version alone does not prove that a document must go.
     needs_asking: bool,
@@ -109,7 +109,9 @@ impl Engine {
                 Some((progress, plan))
                     if progress.allows_cleanup() && (!owner.is_archive || plan.can_leave_documents()) =>
                 {
-                    claim.cleaned_below = claim.cleaned_below.into_iter().chain([progress.version]).min();
+                    // A version between those of two backfills may be of a row that the earlier one wrote.
+                    claim.needs_asking |= claim.cleaned_below.is_some_and(|other| other != progress.version);
+                    claim.cleaned_below = claim.cleaned_below.max(Some(progress.version));
                     // An archive loses only what a row that still exists has left behind.
                     claim.needs_asking |= owner.is_archive;
                     let letters = view.spaces.get(index).into_iter().flat_map(|&space| &self.spaces[space].letters);
