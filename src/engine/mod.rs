@@ -162,6 +162,11 @@ impl Engine {
         for (spec, record) in opening.views {
             engine.add_view(View::new(spec, record, engine.windows.open()));
         }
+        // A table that appeared after the checkpoint has no second view in the store.
+        let rebuilds = engine.views().filter_map(|view| Some((view.index().to_owned(), view.rebuild()?)));
+        for (index, rebuild) in BTreeMap::from_iter(rebuilds) {
+            engine.begin_rebuild(&index, rebuild);
+        }
         engine.load_letters(opening.letters);
         engine
     }
