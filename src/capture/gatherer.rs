@@ -2,14 +2,14 @@
 //!
 //! The rows of an XA transaction are logged when it is prepared, so its keys are kept until it commits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::routes::{Routes, Use};
 use crate::document::{Decoded, RowsKind};
-use crate::engine::{Handle, Transaction, View, ViewId};
+use crate::engine::{Handle, Transaction, View};
 use crate::schema::TableRules;
 use crate::source::events::{Ending, Entry};
 use crate::source::position::Position;
@@ -26,15 +26,14 @@ pub struct Gatherer {
     prepared: BTreeMap<String, Prepared>,
     /// It is complete once an [`Entry::End`] has been gathered.
     pub transaction: Transaction,
-    /// The views whose rows were skipped.
-    pub skipped: BTreeSet<ViewId>,
+
     is_partly_rolled_back: bool,
 }
 
 impl Gatherer {
     pub fn new(engine: Handle, rules: Arc<TableRules>, prepared: BTreeMap<String, Prepared>) -> Self {
-        let (routes, transaction, skipped) = Default::default();
-        Self { engine, rules, routes, prepared, transaction, skipped, is_partly_rolled_back: false }
+        let (routes, transaction) = Default::default();
+        Self { engine, rules, routes, prepared, transaction, is_partly_rolled_back: false }
     }
 
     /// Takes note of all that is inside a transaction, except what DDL does to layouts.
@@ -68,7 +67,6 @@ impl Gatherer {
     /// Prepares for the next transaction.
     pub fn clear(&mut self) {
         self.transaction.clear();
-        self.skipped.clear();
         self.is_partly_rolled_back = false;
         self.routes.trim();
     }
@@ -89,7 +87,7 @@ impl Gatherer {
                         Err(misfit) => transaction.misfit(*view, misfit.to_string()),
                     }
                 }
-                Use::Skip => drop(self.skipped.insert(*view)),
+                Use::Skip => drop(transaction.skipped.insert(*view)),
                 Use::Misfit(why) => transaction.misfit(*view, why.clone()),
                 Use::Cascade { cascade, knows_columns } if route.fires(cascade, *knows_columns, kind, rows) => {
                     transaction.needs_backfill(*view);
@@ -126,7 +124,7 @@ impl Gatherer {
     /// Takes the changes out of the transaction.
     fn keys_by_table(&mut self) -> Prepared {
         let mut keys = self.transaction.take_keys(MOST_PREPARED_KEYS);
-        keys.extend(std::mem::take(&mut self.skipped).into_iter().map(|view| (view, None)));
+        keys.extend(std::mem::take(&mut self.transaction.skipped).into_iter().map(|view| (view, None)));
         let mut tables = Prepared::new();
         for (table, keys) in self.engine.views(|view| Some((view.table().to_string(), keys.remove(&view.id())?))) {
             // During a rebuild a table has two views, whose keys may be of different columns.

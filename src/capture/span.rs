@@ -143,8 +143,7 @@ impl Replay {
                 }
             }
             Entry::End { .. } => {
-                let Gatherer { transaction, skipped, .. } = &mut self.gatherer;
-                skipped.iter().for_each(|&view| transaction.needs_backfill(view));
+                let transaction = &mut self.gatherer.transaction;
                 self.span.append(transaction, |view| self.designs.contains_key(&view));
                 self.gatherer.clear();
             }

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use super::queue::Line;
 use super::reads::Touch;
+use super::space::Space;
 use super::write::Routing;
 use super::{Access, Engine, SpaceId, Transaction, ViewId, Window, Write};
 use crate::source::gtid::{Gtid, GtidSet};
@@ -109,6 +110,7 @@ impl Engine {
         }
         if let Some(transaction) = transaction {
             self.take_in(transaction, &position.point);
+            self.doubt_held_writes(transaction);
         }
         let stream = &mut self.stream;
         if stream.position.point.offset != position.point.offset {
@@ -267,6 +269,22 @@ impl Engine {
         self.take_in_keys(transaction);
         self.forget_live_if_none();
         self.wake_writer_if_needed(before);
+    }
+
+    /// A skipped row may have moved in from a table that shares its id, and an archive gets no delete from that table.
+    /// During a hold, that table's waiting write may then be older than the document.
+    fn doubt_held_writes(&mut self, transaction: &Transaction) {
+        if self.stream.hold.is_none() {
+            return;
+        }
+        for view in transaction.skipped.iter().filter_map(|&view| self.views.get(view)).filter(|view| view.is_archive())
+        {
+            for &space in view.spaces.values() {
+                if self.spaces[space].is_shared() {
+                    self.spaces.update(space, Space::withdraw_to_stale);
+                }
+            }
+        }
     }
 
     pub(super) fn take_in_keys(&mut self, transaction: &mut Transaction) {

@@ -22,6 +22,8 @@ pub struct Transaction {
     pub updates: u64,
     /// Stored with the checkpoint that passes the transaction.
     pub record: Option<Update>,
+    /// The views whose rows were skipped, because they have no design.
+    pub skipped: BTreeSet<ViewId>,
     pub(super) writes: Vec<(IndexName, Write)>,
     /// They enter after `writes`, since reading a row again is right whatever came before.
     pub(super) stale: BTreeMap<(ViewId, IndexName), StaleKeys>,
@@ -126,7 +128,8 @@ impl Transaction {
     pub fn append(&mut self, later: &mut Self, wanted: impl Fn(ViewId) -> bool) {
         self.rows += later.rows;
         self.archives.append(&mut later.archives);
-        self.backfills.extend(later.backfills.iter().chain(later.misfits.keys()).filter(|&&view| wanted(view)));
+        let unknown = later.backfills.iter().chain(&later.skipped).chain(later.misfits.keys());
+        self.backfills.extend(unknown.filter(|&&view| wanted(view)));
         for (index, write) in later.take_writes() {
             if wanted(write.view) && !self.backfills.contains(&write.view) {
                 self.push_write(index, write);
