@@ -203,6 +203,10 @@ impl Reader {
             }
             None => {
                 let head = locator.head()?;
+                // The statements that created them may be among what is lost.
+                let rules = &self.designer.rules;
+                let tables = Runtime::current().block_on(rules.tables(server))?;
+                tables.iter().filter_map(|table| rules.spec(table)).for_each(|spec| self.engine.discover(spec));
                 tracing::warn!("the history after {} is lost: {why}; copying all tables again", lost.point);
                 let same_data = head.point.server != lost.point.server && executed.is_related_to(&lost.gtids);
                 self.engine.relocate(Relocation::Lost { head, same_data }, Some(self.gatherer.forget_prepared()));
