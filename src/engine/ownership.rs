@@ -48,6 +48,7 @@ struct Claim {
     needs_asking: bool,
     /// Rows that a backfill found and the index refused. They keep their older documents.
     refused: HashSet<String>,
+    is_routed: bool,
 }
 
 /// What a clean-up does with one document. The version is the one for the delete.
@@ -82,9 +83,13 @@ impl Owners {
     /// Only a document that we wrote, and that a backfill of its table did not write again, may go.
     pub fn judge(&self, id: &str, version: u64) -> Judgement {
         match self.claim(id).and_then(|claim| Some((claim, claim.cleaned_below?))) {
-            Some((claim, below)) if (LEAST_VERSION..below).contains(&version) && !claim.refused.contains(id) => {
-                if claim.needs_asking { Judgement::Ask(below) } else { Judgement::Delete(below) }
-            }
+            Some((claim, below)) if (LEAST_VERSION..below).contains(&version) => match claim.refused.contains(id) {
+                // The row's later changes would not reach a document under a routing that it has left.
+                true if claim.is_routed && !self.is_hashed(id) => Judgement::Ask(below),
+                true => Judgement::Keep,
+                false if claim.needs_asking => Judgement::Ask(below),
+                false => Judgement::Delete(below),
+            },
             _ => Judgement::Keep,
         }
     }
@@ -121,6 +126,7 @@ impl Engine {
                 }
                 _ => claim.needs_asking |= !matches!(owner.schema, SchemaState::Missing),
             }
+            claim.is_routed |= view.spec.rule.routing.is_some();
             claim.owners.push(owner);
         }
         Owners { id_prefix: self.id_prefix.clone(), by_head }
