@@ -58,6 +58,8 @@ pub struct Watch {
     /// The window that was open at P.
     window: Window,
     state: WatchState,
+    /// Whether rows have changed since P in ways that the binlog does not spell out.
+    has_unlogged_change: bool,
     touched: BTreeMap<SpaceId, KeyMap<Touch>>,
     bytes: usize,
 }
@@ -101,8 +103,15 @@ impl Engine {
         let watched = self.ids(|other| chosen.iter().any(|view| view.shares_documents_with(other)));
         let (alive, window) = (Arc::new(()), self.windows.open());
         let (views, touched) = (watched.clone(), BTreeMap::new());
-        let watch =
-            self.watches.insert(Watch { alive: Arc::downgrade(&alive), views, window, state, touched, bytes: 0 });
+        let watch = self.watches.insert(Watch {
+            alive: Arc::downgrade(&alive),
+            views,
+            window,
+            state,
+            has_unlogged_change: false,
+            touched,
+            bytes: 0,
+        });
         watched.into_iter().for_each(|view| self.views[view].watches.push(watch));
         (Read { start: self.place(), watch, _alive: alive }, plans)
     }
@@ -221,9 +230,10 @@ impl Engine {
 
     fn admit_key(&mut self, watch: &Watch, id: SpaceId, writer: ViewId, key: Key, found: Option<Option<Write>>) {
         let has_row = matches!(&found, Some(Some(write)) if write.row.is_some());
+        // "No row" is not a step forward if the row may have moved between two tables while they were asked in turn.
         let changed_again = match watch.touch_of(id, &key) {
+            None if !has_row && watch.has_unlogged_change && self.spaces[id].is_shared() => return,
             None => false,
-            // "No row" is not a step forward: the row may have moved between two tables while they were asked in turn.
             Some(Touch::Stale) if has_row => true,
             Some(_) => return,
         };
@@ -310,7 +320,8 @@ impl Engine {
     /// The view's table has changed, and the binlog does not say which rows.
     pub(super) fn note_unlogged_change(&mut self, view: ViewId) {
         for &watch in &self.views[view].watches {
-            let state = &mut self.watches[watch].state;
+            let Watch { state, has_unlogged_change, .. } = &mut self.watches[watch];
+            *has_unlogged_change = true;
             *state = if *state == WatchState::Exact { WatchState::AwaitsBackfill } else { *state };
         }
     }
