@@ -153,8 +153,11 @@ impl Engine {
         let (window, has_room) = (self.windows.open(), self.has_room_in(Line::Backlog));
         for (index, write) in span.writes.drain(..).filter(|(_, write)| !span.backfills.contains(&write.view)) {
             let space = self.space_of(write.view, index.as_deref());
-            // Outside the span, a table that shares the id may have taken the document over or given it up.
-            let may_be_anothers = self.spaces[space].is_shared() && !self.spaces[space].is_archive;
+            // Outside the span, a table that shares the id may have taken the document over or given it up. An archive
+            // needs the images of deleted rows, so it takes them if the span has the changes of all those tables.
+            let is_in_span = |view: &ViewId| views.contains(view) && !span.backfills.contains(view);
+            let Space { views: sharing, is_archive, .. } = &self.spaces[space];
+            let may_be_anothers = sharing.len() > 1 && !(*is_archive && sharing.iter().all(is_in_span));
             if !may_be_anothers && self.can_queue(space, &write, has_room) {
                 self.admit(&watch, space, write, window);
             } else {
