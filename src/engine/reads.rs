@@ -158,14 +158,24 @@ impl Engine {
             let is_in_span = |view: &ViewId| views.contains(view) && !span.backfills.contains(view);
             let Space { views: sharing, is_archive, .. } = &self.spaces[space];
             let may_be_anothers = sharing.len() > 1 && !(*is_archive && sharing.iter().all(is_in_span));
+            if self.is_newer_in_archive(&watch, space, &write.key) {
+                continue;
+            }
             if !may_be_anothers && self.can_queue(space, &write, has_room) {
                 self.admit(&watch, space, write, window);
             } else {
                 self.mark_stale(space, write.view, &write.key, window, write.deletions());
             }
         }
-        span.stale.retain(|(view, _), _| !span.backfills.contains(view));
-        self.take_in_keys(&mut span);
+        for ((view, index), keys) in span.stale.into_iter().filter(|((view, _), _)| !span.backfills.contains(view)) {
+            let space = self.space_of(view, index.as_deref());
+            keys.for_each(|key, deletions| {
+                if !self.is_newer_in_archive(&watch, space, &key) {
+                    self.mark_stale(space, view, &key, window, deletions);
+                }
+            });
+        }
+        self.limit_stale_keys();
         self.wake.writer = true;
     }
 
@@ -265,8 +275,14 @@ impl Engine {
         match watch.touch_of(space, &write.key) {
             None => self.enqueue(space, write, window, Line::Read),
             Some(Touch::Streamed) if write.vacated().is_empty() && write.row.is_some() => {}
+            Some(_) if self.spaces[space].is_archive => {}
             Some(_) => self.mark_stale(space, write.view, &write.key, window, write.deletions()),
         }
+    }
+
+    /// Reading such a row again would withdraw its waiting write, which is all that is left of it if it has been deleted.
+    fn is_newer_in_archive(&self, watch: &Watch, space: SpaceId, key: &str) -> bool {
+        self.spaces[space].is_archive && watch.touch_of(space, key).is_some()
     }
 
     /// Whether rows of the view can be read now. None while it has too many queued, and false if it cannot be read.

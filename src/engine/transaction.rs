@@ -130,8 +130,11 @@ impl Transaction {
         self.archives.append(&mut later.archives);
         let unknown = later.backfills.iter().chain(&later.skipped).chain(later.misfits.keys());
         self.backfills.extend(unknown.filter(|&&view| wanted(view)));
-        for (index, write) in later.take_writes() {
+        for (index, mut write) in later.take_writes() {
             if wanted(write.view) && !self.backfills.contains(&write.view) {
+                // A whole image makes it needless to read the row, which an archive could not do once it is deleted.
+                let stale = self.stale.get_mut(&(write.view, index.clone())).and_then(|keys| keys.remove(&write.key));
+                stale.into_iter().flat_map(|stale| stale.deletions).for_each(|routing| write.vacate(routing));
                 self.push_write(index, write);
             }
         }
