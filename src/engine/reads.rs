@@ -256,7 +256,9 @@ impl Engine {
         let write = found.unwrap_or_else(|| {
             // Without a logged delete, an archive keeps the document, and a routed one cannot be addressed.
             let unlogged = (!space.is_archive && !is_routed).then_some(None);
-            stale.deletions.first().cloned().or(unlogged).map(|routing| Write::new(writer, key.clone(), None, routing))
+            // An archive may already have a state from after an earlier delete, on the same shard.
+            let logged = stale.deletions.first().filter(|_| !space.is_archive || stale.ends_deleted).cloned();
+            logged.or(unlogged).map(|routing| Write::new(writer, key.clone(), None, routing))
         });
         match write {
             Some(mut write) => {
@@ -267,7 +269,10 @@ impl Engine {
         }
         if changed_again {
             // In a newer window, so that a row which changes without pause does not hold the checkpoint.
-            self.spaces.update(id, |space| space.stale.add(&key, watch.window.max(stale.window), stale.deletions));
+            self.spaces.update(id, |space| {
+                space.stale.add(&key, watch.window.max(stale.window), stale.deletions);
+                space.stale.note_last(&key, stale.ends_deleted);
+            });
         }
     }
 

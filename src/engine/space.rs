@@ -281,7 +281,7 @@ impl Space {
     /// Keeps only the keys of the waiting writes.
     pub fn withdraw_to_stale(&mut self) {
         self.queue.withdraw_all(|write, window| {
-            self.stale.add(&write.key, window, write.deletions());
+            self.stale.add_write(&write, window);
         });
     }
 }

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::key_map::KeyMap;
 use super::windows::{Debts, Window};
-use super::write::Routing;
+use super::write::{Routing, Write};
 use crate::document::Key;
 
 const ROUTING_BYTES: usize = 5 * size_of::<Key>();
@@ -26,12 +26,16 @@ struct Mark {
     window: Window,
     /// Whether it must be deleted without a routing, likewise.
     deleted: bool,
+    /// Whether the last change that is known of it is a delete.
+    ends_deleted: bool,
 }
 
 /// What is owed to one stale document.
 pub struct Stale {
     pub window: Window,
     pub deletions: Vec<Routing>,
+    /// Whether the last change that is known of it is a delete.
+    pub ends_deleted: bool,
 }
 
 impl StaleKeys {
@@ -58,7 +62,7 @@ impl StaleKeys {
     /// Returns whether the key was stale already.
     pub fn add(&mut self, key: &str, window: Window, deletions: impl IntoIterator<Item = Routing>) -> bool {
         let known = self.keys.get(key);
-        let mut mark = known.unwrap_or(Mark { window, deleted: false });
+        let mut mark = known.unwrap_or(Mark { window, deleted: false, ends_deleted: false });
         mark.window = mark.window.min(window);
         for deletion in deletions {
             let Some(routing) = deletion else {
@@ -77,6 +81,21 @@ impl StaleKeys {
             self.keys.insert(key, mark);
         }
         known.is_some()
+    }
+
+    /// Adds the key of a waiting write that has been withdrawn.
+    pub fn add_write(&mut self, write: &Write, window: Window) {
+        // A write that waits beside a stale key was given back, and is the older of the two.
+        if !self.add(&write.key, window, write.deletions()) && write.row.is_none() {
+            self.note_last(&write.key, true);
+        }
+    }
+
+    /// Notes the kind of a stale document's last change. Only an archive needs it.
+    pub fn note_last(&mut self, key: &str, is_delete: bool) {
+        if let Some(mark) = self.keys.get(key) {
+            self.keys.insert(key, Mark { ends_deleted: is_delete, ..mark });
+        }
     }
 
     #[inline]
@@ -116,6 +135,6 @@ impl StaleKeys {
 impl Mark {
     fn with(self, routings: Vec<Key>) -> Stale {
         let deletions = routings.into_iter().map(Some).chain(self.deleted.then_some(None)).collect();
-        Stale { window: self.window, deletions }
+        Stale { window: self.window, deletions, ends_deleted: self.ends_deleted }
     }
 }

@@ -260,6 +260,7 @@ impl Engine {
                     self.enqueue(space, write, window, line);
                 } else {
                     self.mark_stale(space, write.view, &write.key, window, write.deletions());
+                    self.note_last_change(space, &write.key, write.row.is_none());
                 }
             }
         }
@@ -291,10 +292,19 @@ impl Engine {
         for ((view, index), keys) in std::mem::take(&mut transaction.stale) {
             if self.views.contains_key(view) {
                 let (space, window) = (self.space_of(view, index.as_deref()), self.windows.open());
-                keys.for_each(|key, deletions| self.mark_stale(space, view, &key, window, deletions));
+                keys.for_each(|key, deletions| {
+                    self.mark_stale(space, view, &key, window, deletions);
+                    self.note_last_change(space, &key, false);
+                });
             }
         }
         self.limit_stale_keys();
+    }
+
+    fn note_last_change(&mut self, space: SpaceId, key: &str, is_delete: bool) {
+        if self.spaces[space].is_archive {
+            self.spaces.update(space, |space| space.stale.note_last(key, is_delete));
+        }
     }
 
     /// Whether a write from the binlog can be queued as it is. If not, its row is read from MySQL.
@@ -345,7 +355,7 @@ impl Engine {
             space.try_again(now);
             // A waiting write is out of date now. During a hold it may even be older than the document in the index.
             if let Some((older, window)) = space.queue.withdraw(key) {
-                space.stale.add(key, window, older.deletions());
+                space.stale.add_write(&older, window);
             }
             space.stale.add(key, window, deletions)
         });
