@@ -96,7 +96,9 @@ impl Transaction {
             } else if !rolled_back && !self.backfills.contains(&view) {
                 self.push_write(index, write);
             } else if !self.archives.contains(&view) {
-                self.push_key(index, &write);
+                // The write may have superseded a delete under its own routing, and may not have happened itself.
+                let own = write.routing().map(|routing| Some(routing.into()));
+                self.stale.entry((view, index)).or_default().add(&write.key, 0, write.deletions().chain(own));
             } else if index.is_some() || write.routing().is_some() || !write.vacated().is_empty() {
                 self.needs_backfill(view);
             } else {
