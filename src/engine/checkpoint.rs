@@ -51,7 +51,10 @@ impl Engine {
     pub fn exact_horizon(&self) -> Option<Horizon> {
         let position = &self.stream.position;
         // A job that starts at the head does not know what an earlier process wrote from another server.
-        let gtids = (self.access == Access::Follow).then(|| position.gtids.clone());
+        // Lost transactions are not in the position, so only a stored backfill makes up for them.
+        let is_known =
+            self.access == Access::Follow && self.stream.loss.is_none_or(|loss| self.windows.is_retired(loss));
+        let gtids = is_known.then(|| position.gtids.clone());
         self.stream.hold.is_none().then(|| Horizon { point: position.point.clone(), gtids })
     }
 

@@ -24,6 +24,8 @@ pub struct Stream {
     pub checkpoint: Position,
     pub horizon: Option<Point>,
     pub hold: Option<Horizon>,
+    /// The window that asks for a backfill because the indices may have transactions that the source has lost.
+    pub loss: Option<Window>,
     /// Rises when the position jumps to a binlog that earlier points do not belong to.
     history_id: u64,
     commits: u64,
@@ -44,6 +46,7 @@ impl Stream {
             position,
             moved_at: now,
             horizon: None,
+            loss: None,
             history_id: 0,
             commits: 0,
             awaited: None,
@@ -196,6 +199,7 @@ impl Engine {
             }
         };
         self.stream.horizon = None;
+        self.stream.loss = reads_again.then(|| self.windows.open()).or(self.stream.loss);
         record.into_iter().for_each(|record| self.windows.record(record));
         views.into_iter().for_each(|view| self.invalidate_reads(view));
         (self.stream.history_id, self.stream.awaited, self.wake.position) = (self.stream.history_id + 1, None, true);

@@ -20,6 +20,8 @@ const MOST_CLOSED: usize = 2048;
 pub struct Windows {
     closed: VecDeque<(Window, Position, Contents)>,
     open: Window,
+    /// The windows before this one are behind the checkpoint.
+    retired: Window,
     contents: Contents,
 }
 
@@ -77,12 +79,17 @@ impl Windows {
     pub fn retire(&mut self, oldest_debt: Option<Window>) -> Option<(Position, Records)> {
         let clear = self.closed.partition_point(|(number, ..)| oldest_debt.is_none_or(|owed| *number < owed));
         let mut all = Contents::default();
-        let ends = self.closed.drain(..clear).map(|(_, end, contents)| {
+        let ends = self.closed.drain(..clear).map(|(number, end, contents)| {
+            self.retired = number + 1;
             all.append(contents);
             end
         });
         let end = ends.fold(None, |_, end| Some(end))?;
         Some((end, all.records))
+    }
+
+    pub fn is_retired(&self, window: Window) -> bool {
+        window < self.retired
     }
 
     /// None while the window is open.
