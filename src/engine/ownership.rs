@@ -119,6 +119,8 @@ impl Engine {
                     claim.cleaned_below = claim.cleaned_below.max(Some(progress.version));
                     // An archive loses only what a row that still exists has left behind.
                     claim.needs_asking |= owner.is_archive;
+                    // A change that logged no rows may have moved a row from an unread table to one that was read.
+                    claim.needs_asking |= view.backfill.requested().is_some() && self.siblings(view.id()).len() > 1;
                     let letters = view.spaces.get(index).into_iter().flat_map(|&space| &self.spaces[space].letters);
                     let refused = letters
                         .filter(|(_, letter)| letter.view == view.id() && letter.record.version >= progress.version);
