@@ -111,9 +111,9 @@ impl Indices {
     pub async fn list(&self, view: ViewId) -> Result<Vec<ViewIndex>> {
         let scope = self.scope(view)?;
         let members = indices::find_all(&self.cluster, &Self::search_name(&scope.pattern, scope.rebuild), true).await?;
-        if scope.rebuild.is_some() {
+        if let Some(rebuild) = scope.rebuild {
             let own = |index: Index| ViewIndex { name: index.public_name().into(), index, is_written: true };
-            return Ok(members.into_iter().map(own).collect());
+            return Ok(members.into_iter().filter(|index| rebuild.can_fill(index.generation())).map(own).collect());
         }
         let mut names = std::collections::BTreeSet::from([scope.pattern.clone()]);
         if scope.pattern.contains('*') {

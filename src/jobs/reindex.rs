@@ -236,7 +236,10 @@ impl Rebuilding {
     async fn swaps(&self) -> Result<Vec<Swap>> {
         let (cluster, mut swaps) = (&self.pipeline.indices.cluster, Vec::new());
         for pattern in &self.patterns {
-            for new in indices::find_all(cluster, &rebuild_alias(pattern), true).await? {
+            let rebuild = self.pipeline.engine.views(|view| view.rebuild().filter(|_| view.index() == pattern)).pop();
+            let mut members = indices::find_all(cluster, &rebuild_alias(pattern), true).await?;
+            members.retain(|index| rebuild.is_some_and(|rebuild| rebuild.can_fill(index.generation())));
+            for new in members {
                 let name = new.public_name().to_owned();
                 swaps.push(Swap { old: indices::find(cluster, &name).await?, name, new });
             }

@@ -126,6 +126,16 @@ pub enum Rebuild {
     Previous,
 }
 
+impl Rebuild {
+    /// The alias of a rebuild can also be on an index of an earlier one, which a process that lost its lease had opened.
+    pub fn can_fill(self, generation: Option<u32>) -> bool {
+        match self {
+            Self::Next { generation: own, .. } => generation == Some(own),
+            Self::Previous => true,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct BackfillProgress {
     /// Once all rows are written, our documents with a lower version have no row.
