@@ -151,23 +151,11 @@ impl Engine {
         };
         span.backfills.iter().for_each(|&view| self.request_backfill(view, Cleanup::All));
         let (window, has_room) = (self.windows.open(), self.has_room_in(Line::Backlog));
-        for (index, write) in span.writes.drain(..).filter(|(_, write)| !span.backfills.contains(&write.view)) {
-            let space = self.space_of(write.view, index.as_deref());
-            // Outside the span, a table that shares the id may have taken the document over or given it up. An archive
-            // needs the images of deleted rows, so it takes them if the span has the changes of all those tables.
-            let is_in_span = |view: &ViewId| views.contains(view) && !span.backfills.contains(view);
-            let Space { views: sharing, is_archive, .. } = &self.spaces[space];
-            let may_be_anothers = sharing.len() > 1 && !(*is_archive && sharing.iter().all(is_in_span));
-            if self.is_newer_in_archive(&watch, space, &write.key) {
-                continue;
-            }
-            if !may_be_anothers && self.can_queue(space, &write, has_room) {
-                self.admit(&watch, space, write, window);
-            } else {
-                self.mark_stale(space, write.view, &write.key, window, write.deletions());
-            }
-        }
-        for ((view, index), keys) in span.stale.into_iter().filter(|((view, _), _)| !span.backfills.contains(view)) {
+        span.stale.retain(|(view, _), _| !span.backfills.contains(view));
+        // An archive's keys go first, so that its images of the same rows, which are older, are left out.
+        for ((view, index), keys) in
+            Vec::from_iter(span.stale.extract_if(.., |(view, _), _| self.views[*view].is_archive()))
+        {
             let space = self.space_of(view, index.as_deref());
             keys.for_each(|key, deletions| {
                 if !self.is_newer_in_archive(&watch, space, &key) {
@@ -175,7 +163,25 @@ impl Engine {
                 }
             });
         }
-        self.limit_stale_keys();
+        span.writes.retain(|(index, write)| {
+            let space = self.space_of(write.view, index.as_deref());
+            !span.backfills.contains(&write.view) && !self.is_newer_in_archive(&watch, space, &write.key)
+        });
+        for (index, write) in span.writes.drain(..) {
+            let space = self.space_of(write.view, index.as_deref());
+            // Outside the span, a table that shares the id may have taken the document over or given it up. An archive
+            // needs the images of deleted rows, so it takes them if the span has the changes of all those tables.
+            let is_in_span = |view: &ViewId| views.contains(view) && !span.backfills.contains(view);
+            let Space { views: sharing, is_archive, .. } = &self.spaces[space];
+            let may_be_anothers = sharing.len() > 1 && !(*is_archive && sharing.iter().all(is_in_span));
+
+            if !may_be_anothers && self.can_queue(space, &write, has_room) {
+                self.admit(&watch, space, write, window);
+            } else {
+                self.mark_stale(space, write.view, &write.key, window, write.deletions());
+            }
+        }
+        self.take_in_keys(&mut span);
         self.wake.writer = true;
     }
 
@@ -287,7 +293,8 @@ impl Engine {
 
     /// Reading such a row again would withdraw its waiting write, which is all that is left of it if it has been deleted.
     fn is_newer_in_archive(&self, watch: &Watch, space: SpaceId, key: &str) -> bool {
-        self.spaces[space].is_archive && watch.touch_of(space, key).is_some()
+        let Space { is_archive, queue, stale, .. } = &self.spaces[space];
+        *is_archive && (watch.touch_of(space, key).is_some() || queue.has_waiting(key) || stale.contains(key))
     }
 
     /// Whether rows of the view can be read now. None while it has too many queued, and false if it cannot be read.

@@ -292,7 +292,7 @@ impl Engine {
         }
     }
 
-    fn take_in_keys(&mut self, transaction: &mut Transaction) {
+    pub(super) fn take_in_keys(&mut self, transaction: &mut Transaction) {
         for ((view, index), keys) in std::mem::take(&mut transaction.stale) {
             if self.views.contains_key(view) {
                 let (space, window) = (self.space_of(view, index.as_deref()), self.windows.open());
