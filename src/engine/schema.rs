@@ -197,6 +197,13 @@ impl Engine {
     ///
     /// `name` is the readers' name, or that of a generation which is being rebuilt.
     pub fn index_seen(&mut self, name: &str, identity: Option<&str>) {
+        // No checkpoint may pass a write to a new index without naming the index, or its loss would go unnoticed.
+        if let Some(identity) = identity.filter(|_| !self.indices.contains_key(name)) {
+            let record = format!("{INDEX}{name}");
+            if !self.windows.has_record(&record) {
+                self.unsaved.insert(record, Some(identity.into()));
+            }
+        }
         if self.set_index(name, identity).is_some_and(|known| Some(&*known) != identity) {
             tracing::warn!("the index {name} was deleted, replaced or restored, so it is filled again");
             self.indices_lost += 1;

@@ -88,6 +88,15 @@ impl Windows {
         Some((end, all.records))
     }
 
+    /// Whether a record of this name waits for the checkpoint.
+    pub fn has_record(&self, name: &str) -> bool {
+        self.closed
+            .iter()
+            .map(|(.., contents)| contents)
+            .chain([&self.contents])
+            .any(|contents| contents.records.contains_key(name))
+    }
+
     pub fn is_retired(&self, window: Window) -> bool {
         window < self.retired
     }
