@@ -271,7 +271,13 @@ impl Engine {
                 stale.deletions.iter().for_each(|routing| write.vacate(routing.clone()));
                 self.enqueue(id, write, stale.window, Line::Read);
             }
-            None => self.clear_letter(id, &key),
+            None => {
+                self.clear_letter(id, &key);
+                // Only the backfill for whatever removed the row can find its document.
+                for &view in self.spaces[id].views.iter().filter(|_| !self.spaces[id].is_archive) {
+                    self.views[view].backfill.cover(Some(stale.window));
+                }
+            }
         }
         if changed_again {
             // In a newer window, so that a row which changes without pause does not hold the checkpoint.

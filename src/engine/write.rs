@@ -69,7 +69,13 @@ impl Write {
     #[inline]
     pub(super) fn supersede(&mut self, older: &Self) {
         if self.routings.is_some() || older.routings.is_some() {
-            older.deletions().for_each(|routing| self.vacate(routing));
+            // Its own routing too, since the delete between the two may not have been logged.
+            older
+                .vacated()
+                .iter()
+                .cloned()
+                .chain([older.routing().map(Key::from)])
+                .for_each(|routing| self.vacate(routing));
         }
     }
 
