@@ -236,9 +236,16 @@ impl Engine {
         if cleanup != Cleanup::All || rows > 100_000 {
             tracing::info!("copied {rows} rows of {}", self.views[id].table());
         }
+        let window = self.views[id].backfill.oldest_window().unwrap_or(self.windows.open());
         self.views[id].backfill.finish();
-        // It has tried every row again, so an older letter is of a row that is gone.
-        self.clear_letters(id, |letter| letter.version < version);
+        // It has tried every row again, so an older letter is of a row that is gone, or is in a table that shares its id.
+        for (space, key) in self.letters_of(id, |letter| letter.version < version) {
+            if !self.spaces[space].is_shared() || self.spaces[space].index.contains('*') {
+                self.clear_letter(space, &key);
+            } else if !self.spaces[space].queue.has_waiting(&key) {
+                self.mark_stale(space, id, &key, window, []);
+            }
+        }
         self.note_written(id);
         self.save_view(id);
     }

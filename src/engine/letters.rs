@@ -151,7 +151,11 @@ impl Engine {
         self.spaces.update(space, |space| space.letters.insert(letter.record.key.clone(), letter));
     }
 
-    fn letters_of(&self, view: ViewId, which: impl Fn(&DeadLetter) -> bool) -> Vec<(SpaceId, crate::document::Key)> {
+    pub(super) fn letters_of(
+        &self,
+        view: ViewId,
+        which: impl Fn(&DeadLetter) -> bool,
+    ) -> Vec<(SpaceId, crate::document::Key)> {
         let spaces = self.views[view].spaces.values();
         let letters = spaces.flat_map(|&space| self.spaces[space].letters.values().map(move |letter| (space, letter)));
         let chosen = letters.filter(|(_, letter)| letter.view == view && which(&letter.record));
