@@ -28,7 +28,10 @@ pub async fn clean_up(
         engine.views(|view| (is_guarded(view.id()) && !view.is_archive()).then(|| view.table().to_string()));
 
     let is_live = engine.view(first, |view| view.is_live()).unwrap_or_default();
-    for index in indices.list(first).await?.iter().filter(|index| index.is_written) {
+    let listed = indices.list(first).await?;
+    // A backfill proves nothing about an index that has replaced the one it wrote to.
+    indices.check(|view| view.id() == first).await?;
+    for index in listed.iter().filter(|index| index.is_written) {
         if !guarded.is_empty() && search::count(&indices.cluster, &index.index.name).await? > 0 {
             let tables = std::mem::take(&mut guarded).join(", ");
             tracing::warn!(
