@@ -42,7 +42,8 @@ impl Engine {
     /// The readers' aliases have moved. `swapped` has each readers' name, with the new index's name and identity.
     pub fn finish_rebuild(&mut self, which: impl Fn(&View) -> bool, swapped: &[(String, String, String)]) {
         let second = self.ids(|view| which(view) && !view.is_live());
-        for first in self.ids(|view| which(view) && view.is_live()) {
+        let is_replaced = |view: &View| second.iter().any(|&other| self.views[other].index() == view.index());
+        for first in self.ids(|view| which(view) && view.is_live() && is_replaced(view)) {
             let (table, renamed) = (self.views[first].table().clone(), self.views[first].history.renamed.clone());
             let heirs = self.views.values_mut().filter(|view| *view.table() == table);
             heirs.for_each(|view| view.history.renamed.extend(renamed.iter().cloned()));
@@ -65,6 +66,20 @@ impl Engine {
             self.set_index(generation, None);
             self.set_index(name, Some(identity));
         }
+    }
+
+    /// A restart from before a swap has two views that write to the same index, each in its own order. The first ones
+    /// fill it again, so the second ones can go.
+    pub(super) fn drop_swapped_rebuild(&mut self, index: &str) {
+        let Some(identity) = self.indices.get(index) else { return };
+        let is_swapped = |view: &&View| match view.rebuild {
+            Some(Rebuild::Next { generation, .. }) => {
+                view.feeds(index, false) && self.indices.get(&format!("{index}@{generation}")) == Some(identity)
+            }
+            _ => false,
+        };
+        let pattern = self.views().find(is_swapped).map(|view| view.index().to_owned());
+        pattern.into_iter().for_each(|pattern| self.abandon_rebuild(|view| view.index() == pattern));
     }
 
     fn remove_view(&mut self, id: ViewId) {

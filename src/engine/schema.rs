@@ -215,6 +215,10 @@ impl Engine {
                 self.request_redaction(view);
             }
         }
+        // No view may go while the start is giving them their designs. The first horizon comes after that.
+        if self.stream.horizon.is_some() {
+            self.drop_swapped_rebuild(name.split_once('@').map_or(name, |(index, _)| index));
+        }
     }
 
     /// How often an index has had to be filled again.

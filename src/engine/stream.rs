@@ -153,7 +153,9 @@ impl Engine {
     }
 
     pub fn horizon_stored(&mut self, horizon: Point) {
-        self.stream.horizon = Some(horizon);
+        if self.stream.horizon.replace(horizon).is_none() {
+            Vec::from_iter(self.indices.keys().cloned()).iter().for_each(|index| self.drop_swapped_rebuild(index));
+        }
         (self.wake.writer, self.wake.waiters) = (true, true);
     }
 
