@@ -326,10 +326,11 @@ impl Rebuilding {
     async fn freeze_and_swap(&self) -> Result<Vec<String>> {
         let Pipeline { engine, indices, barrier, source, .. } = &self.pipeline;
         engine.freeze(|view| self.is_old(view)).await?;
-        self.open_all().await?;
         let behind =
             || Fault::new("the new index does not keep up, so it was not swapped in", "give the command again");
         timeout(LONGEST_FREEZE, barrier.make_searchable(|view| self.is_new(view))).await.map_err(|_| behind())??;
+        // Only now are the new views sure to have a design.
+        self.open_all().await?;
         let _alone = indices.lock().await;
         let swaps = source.monitor.patiently(Side::Index, || self.swaps()).await?;
         let set_of = |pattern: &String| (pattern.contains('*').then(|| set_alias(pattern)), rebuild_alias(pattern));
