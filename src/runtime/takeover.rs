@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::fault::{Fault, Side};
+use crate::fault::Side;
 use crate::monitor::Monitor;
 use crate::schema::TableRules;
 use crate::sink::cluster::Cluster;
