@@ -120,7 +120,8 @@ fn a_kill_between_the_swap_and_its_record_loses_nothing() {
     });
     case.sql("DELETE FROM t WHERE id % 100 = 2");
     binlog2es.wait();
-    assert_eq!(case.cluster.indices(&index), [format!("{index}@2")]);
+    // The start has seen that the second generation is in use, so that `reindex` was a new one.
+    assert_eq!(case.cluster.indices(&index), [format!("{index}@3")]);
     case.assert_followed(&["t"]);
     running.stop();
 }
