@@ -37,7 +37,9 @@ fn found(case: &Case, merchant: u32) -> BTreeSet<(String, String)> {
 }
 
 fn selected(case: &Case, merchant: u32) -> BTreeSet<(String, String)> {
-    let rows = case.session().rows(&format!("SELECT id, amount FROM t WHERE merchant = {merchant}"));
+    // A write that is not logged is only on the server that binlog2es reads.
+    let query = format!("SELECT id, amount FROM {}.t WHERE merchant = {merchant}", case.name);
+    let rows = case.mysql.source().session().rows(&query);
     rows.into_iter().map(|row| (row[0].clone(), row[1].clone())).collect()
 }
 
